@@ -1,0 +1,1 @@
+"""snapreg for TensorFlow."""
