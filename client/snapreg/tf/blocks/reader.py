@@ -1,0 +1,98 @@
+"""Read directories of blocks back as one dataset."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from snapreg.tf import private
+from snapreg.tf.blocks import storage
+from snapreg.tf.blocks.columns import Column, columns_of, join
+from snapreg.tf.blocks.manifest import Manifest, describe
+from snapreg.tf.blocks.packing import checksum
+
+
+def read(directories: Sequence[str], element_spec: Any = None) -> Any:
+    """The elements of `directories`, in list order, as a tf.data.Dataset.
+
+    The parts must share one element spec. Give it as `element_spec` to get your own namedtuple
+    classes and dict order. A missing or damaged manifest raises Damaged here. Damage to a data
+    file raises a `tf.errors.OpError` during iteration, before any wrong element is given out.
+    """
+    if isinstance(directories, str) or not directories:
+        raise ValueError("Give a list of one or more directories.")
+    with ThreadPoolExecutor(16) as pool:
+        manifests = list(pool.map(Manifest.load, directories))
+    spec = manifests[0].spec() if element_spec is None else element_spec
+    _check_specs(spec, directories, manifests)
+    columns = columns_of(spec)
+
+    blocks = _blocks(directories, manifests, len(columns)).prefetch(2)
+    dataset = private.map_inline(blocks, lambda *block: _parse(columns, *block)).prefetch(2).unbatch()
+    if not all(column.stacked for column in columns):
+        dataset = private.map_inline(dataset, lambda *rows: _element(spec, columns, rows))
+    count = sum(manifest.num_elements for manifest in manifests)
+    dataset = private.with_spec(dataset, spec).apply(tf.data.experimental.assert_cardinality(count))
+
+    # Sharding by file, which tf.distribute tries first, would leave some workers with nothing.
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return dataset.with_options(options)
+
+
+def _check_specs(spec: Any, directories: Sequence[str], manifests: list[Manifest]) -> None:
+    checked = {describe(spec)["element_spec"]}
+    for directory, manifest in zip(directories, manifests, strict=True):
+        # Equal specs can be encoded differently, as with another name for a namedtuple class.
+        if manifest.element_spec not in checked and manifest.spec() != spec:
+            raise ValueError(f"{directory} holds elements of {manifest.spec()}, not {spec}.")
+        checked.add(manifest.element_spec)
+
+
+def _blocks(directories: Sequence[str], manifests: list[Manifest], num_columns: int) -> Any:
+    """For each block that should exist: its file, how its header should start, its records."""
+    locations, compressions, stamps, counts = [], [], [], []
+    for directory, manifest in zip(directories, manifests, strict=True):
+        for file in manifest.files:
+            locations.append(storage.locate(directory, file["name"]))
+            compressions.append(manifest.compression)
+            stamps.append(f"{manifest.id}/{file['name']}")
+            counts.append(file["blocks"])
+    remote = any(map(storage.is_url, locations))
+    records_of = storage.streamed_records if remote else storage.local_records
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def blocks_of(location: Any, compression: Any, stamp: Any, count: Any) -> Any:
+        found = records_of(location, compression).batch(1 + num_columns, drop_remainder=True)
+        # A file that ends early runs into this blank block, which fails its check.
+        blank = tf.data.Dataset.from_tensors(tf.fill([1 + num_columns], ""))
+        file = tf.data.Dataset.from_tensors((location, stamp)).repeat(count)
+        return tf.data.Dataset.zip((file, tf.data.Dataset.range(count), found.concatenate(blank)))
+
+    texts = [tf.constant(values, tf.string) for values in (locations, compressions, stamps)]
+    files = tf.data.Dataset.from_tensor_slices((*texts, tf.constant(counts, tf.int64)))
+    return files.flat_map(blocks_of)
+
+
+def _parse(columns: list[Column], file: Any, index: Any, block: Any) -> tuple[Any, ...]:
+    location, stamp = file
+    header, *records = tf.unstack(block)
+    expected = tf.strings.join([stamp, tf.as_string(index), tf.as_string(checksum(records))], " ")
+    whole = tf.raw_ops.Assert(
+        condition=tf.equal(header, expected),
+        data=["A snapshot file is damaged: it is cut short, replaced or altered.", location],
+    )
+    with tf.control_dependencies([whole]):
+        return tuple(
+            tf.ensure_shape(tf.io.parse_tensor(record, column.row_dtype), [None, *column.row_shape])
+            for column, record in zip(columns, records, strict=True)
+        )
+
+
+def _element(spec: Any, columns: list[Column], rows: Sequence[Any]) -> tuple[Any, ...]:
+    tensors = [
+        row if column.stacked else tf.io.parse_tensor(row, column.dtype)
+        for column, row in zip(columns, rows, strict=True)
+    ]
+    return join(spec, tensors)
