@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+# `make test EXTRAS=test-all` adds the tests of TensorFlow, PostgreSQL, S3 and the dashboard.
+EXTRAS ?= test
+STUBS_VENV ?= .venv-stubs
+
+.PHONY: run test lint stubs
+
+run: $(VENV)/.has-server
+	$(VENV)/bin/snapreg-server serve
+
+test: $(VENV)/.has-$(EXTRAS)
+	$(VENV)/bin/pytest -n auto
+
+lint: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+	$(VENV)/bin/buf lint protos
+
+# The generator needs Python 3.12 or older, and a protobuf of its own.
+stubs: $(STUBS_VENV)/.ready
+	PATH="$(abspath $(STUBS_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=client --mypy_out=quiet:client protos/snapreg/v1/*.proto
+	PATH="$(abspath $(STUBS_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+		--grpc_python_out=client --mypy_grpc_out=quiet:client protos/snapreg/v1/registry.proto
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-server: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(STUBS_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(STUBS_VENV)
+	$(STUBS_VENV)/bin/pip install --quiet --editable '.[stubs]'
+	touch $@
