@@ -1,10 +1,114 @@
-"""What snapreg raises."""
+"""What snapreg raises. The server raises the same classes, and `reason` carries them over gRPC."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from snapreg.v1.resources_pb2 import Snapshot
+
+REASON_TRAILER = "snapreg-reason"
 
 
 class Error(Exception):
     """The base of every snapreg error. `reason` is a stable word for programs to test."""
 
     reason = "ERROR"
+    code = "INTERNAL"  # the name of its gRPC status code
+
+
+class InvalidArgument(Error, ValueError):
+    """A value is missing, malformed or past a limit. Nothing was changed."""
+
+    reason = code = "INVALID_ARGUMENT"
+
+
+class NotFound(Error, LookupError):
+    """The registry has no such snapshot or run."""
+
+    reason = code = "NOT_FOUND"
+
+
+class AlreadyExists(Error):
+    """A chosen id belongs to something else."""
+
+    reason = code = "ALREADY_EXISTS"
+
+
+class WrongState(Error):
+    """The snapshot's state does not allow this."""
+
+    reason = "WRONG_STATE"
+    code = "FAILED_PRECONDITION"
+
+
+class LeaseLost(Error):
+    """The claim was taken over or aborted, so its work cannot be finalized."""
+
+    reason = "LEASE_LOST"
+    code = "FAILED_PRECONDITION"
+
+
+class InUse(Error):
+    """A snapshot cannot be deleted while it is being written or read."""
+
+    reason = "IN_USE"
+    code = "FAILED_PRECONDITION"
+
+
+class ExecutionEnded(Error):
+    """The execution has ended or is unknown. The clients start another by themselves."""
+
+    reason = "EXECUTION_ENDED"
+    code = "FAILED_PRECONDITION"
+
+
+class HistoryGone(Error):
+    """A watch cannot resume from its cursor. Start a new one, then list."""
+
+    reason = "HISTORY_GONE"
+    code = "OUT_OF_RANGE"
+
+
+class Unauthenticated(Error):
+    """The token is missing or wrong."""
+
+    reason = code = "UNAUTHENTICATED"
+
+
+class PermissionDenied(Error):
+    """The token may only read."""
+
+    reason = code = "PERMISSION_DENIED"
+
+
+class Unavailable(Error):
+    """The registry or its database did not answer in time. Trying later may work."""
+
+    reason = code = "UNAVAILABLE"
+
+
+class Overloaded(Unavailable):
+    """The registry has too much work in hand."""
+
+    reason = "OVERLOADED"
+    code = "RESOURCE_EXHAUSTED"
+
+
+class Busy(Error):
+    """A wait ran out while another job was still writing. `holder` is that job's snapshot."""
+
+    reason = "BUSY"
+
+    def __init__(self, message: str, holder: Snapshot | None = None) -> None:
+        super().__init__(message)
+        self.holder = holder
+
+
+class Misuse(Error, RuntimeError):
+    """A call that could only hang or fail, such as a claim nested in its own holder."""
+
+    reason = "MISUSE"
 
 
 class Unhashable(Error):
@@ -29,3 +133,14 @@ class Damaged(Error):
     """A snapshot's files are missing or are not what was written."""
 
     reason = "DAMAGED"
+
+
+class Diverged(Error):
+    """Workers of one run hold different data for one graph hash."""
+
+    reason = "DIVERGED"
+
+
+def for_reason(reason: str) -> type[Error]:
+    kinds: list[type[Error]] = [*Error.__subclasses__(), Overloaded]
+    return next((kind for kind in kinds if kind.reason == reason), Error)

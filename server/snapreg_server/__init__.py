@@ -1,0 +1,1 @@
+"""The snapreg server: edges (`rpc`, `web`), then rules (`registry`), then SQL (`store`)."""

@@ -1,0 +1,92 @@
+"""Deciding a claim: reuse, write or wait."""
+
+import secrets
+from typing import NamedTuple
+
+from snapreg.errors import WrongState
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg.v1.resources_pb2 import Snapshot, Writer
+from snapreg.v1.tensorflow_pb2 import SnapshotMetadataRecord
+from snapreg_server.registry import leases, states
+from snapreg_server.store import executions, history, snapshots, uses
+from snapreg_server.store.executions import Lease
+from snapreg_server.store.session import SECOND
+from snapreg_server.store.transaction import Transaction
+
+
+class Decision(NamedTuple):
+    outcome: rpc.ClaimOutcome.ValueType
+    snapshot: Snapshot | None = None
+    retry_in: float = 0  # with BUSY: seconds until the holder's lease lapses; 0 to stop waiting
+    took_over: bool = False
+
+
+def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool = False) -> Decision:
+    claimant = leases.require_open(tx, request.execution_id)
+    key = (request.graph_hash, request.volume)
+    held = snapshots.claim_of_key(tx, *key)
+    if held and (held.snapshot.writer.execution_id, held.id) == (claimant.id, request.claim_id):
+        return Decision(rpc.CLAIM_OUTCOME_GRANTED, held.snapshot)
+
+    if snapshot := snapshots.finalized(tx, *key):
+        reuse(tx, snapshot, claimant)
+        return Decision(rpc.CLAIM_OUTCOME_REUSE, snapshot)
+    if request.reuse_only:
+        return Decision(rpc.CLAIM_OUTCOME_MISSING)
+
+    if held:
+        holder = leases.require_open(tx, held.snapshot.writer.execution_id)
+        if (left := leases.time_left(holder, tx.status)) > 0:
+            return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, left / SECOND)
+    if history.answer_to(tx, _given_up(claimant.id, request.claim_id)):
+        raise WrongState(f"claim {request.claim_id!r} was given up; claim again with a new id")
+    if leases.time_left(claimant, tx.status) <= 0:
+        if waited:  # it may have frozen meanwhile, and would hold the key for nothing
+            return Decision(rpc.CLAIM_OUTCOME_BUSY)
+        executions.renew(tx, claimant)
+        if held and held.snapshot.writer.execution_id == claimant.id:
+            return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, claimant.lease / SECOND)
+    if held:
+        reason = f"its lease lapsed and run {claimant.run_id} took over"
+        states.move(tx, held.snapshot, states.ABANDONED, reason)
+    return Decision(rpc.CLAIM_OUTCOME_GRANTED, _grant(tx, request, claimant), took_over=bool(held))
+
+
+def reuse(tx: Transaction, snapshot: Snapshot, reader: Lease) -> None:
+    snapshot.used_at = max(tx.status.now, snapshot.used_at + 1)
+    snapshot.reuse_count += 1
+    snapshots.save(tx, snapshot)
+    uses.pin(tx, snapshot, reader.id)
+    uses.add_reader(tx, snapshot, reader.run_id)
+    build_time = max(0, snapshot.finalized_at - snapshot.created_at)
+    tx.tally(snapshot.volume, hits=1, saved_seconds=build_time / SECOND)
+
+
+def refuse_later(tx: Transaction, execution_id: str, claim_id: str) -> None:
+    """A given-up claim may still be on its way, and nobody would hear of its grant."""
+    mark = _given_up(execution_id, claim_id)
+    if not history.answer_to(tx, mark):
+        history.add_answer(tx, mark, b"", b"")
+
+
+def _given_up(execution_id: str, claim_id: str) -> str:
+    return f"given up:{execution_id}:{claim_id}"
+
+
+def _grant(tx: Transaction, request: rpc.ClaimSnapshotRequest, writer: Lease) -> Snapshot:
+    snapshot = Snapshot(
+        id=secrets.token_hex(16),
+        record=SnapshotMetadataRecord(
+            graph_hash=request.graph_hash, run_id=writer.run_id, creation_timestamp=tx.status.now
+        ),
+        volume=request.volume,
+        run_id=writer.run_id,
+        name=request.name,
+        labels=request.labels,
+        ingredients=request.ingredients,
+        state=states.WRITING,
+        writer=Writer(execution_id=writer.id, host=writer.host, pid=writer.pid),
+    )
+    snapshots.add(tx, [snapshot], request.claim_id)
+    tx.tally(snapshot.volume, misses=1)
+    return snapshot

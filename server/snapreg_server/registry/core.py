@@ -1,0 +1,176 @@
+"""The running registry: it gives the rules a database, and does all the waiting."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from snapreg.errors import Unavailable
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg_server.registry import changes, claims, retries, upkeep
+from snapreg_server.registry.retries import Answer
+from snapreg_server.registry.signals import ANY_KEY, Signals
+from snapreg_server.store import history, snapshots
+from snapreg_server.store.database import Database
+from snapreg_server.store.dialects import Dialect
+from snapreg_server.store.session import Clock
+from snapreg_server.store.transaction import Transaction
+
+log = logging.getLogger("snapreg.server")
+
+_TICK_SECONDS = 0.5  # well inside `Clock.outage`
+_SWEEP_SECONDS = 60
+_IDLE_WATCH_SECONDS = 10
+
+
+class Registry:
+    def __init__(self, dialect: Dialect, clock: Clock) -> None:
+        self.database = Database(dialect, clock, self._committed)
+        self.signals = Signals()
+        self.healthy = True  # the latest tick reached the database
+        self.claims: Counter[str] = Counter()  # on this replica, by outcome, with "takeover"
+        self._draining = False
+        self._revision = 0  # the latest heard of
+        self._followed = 0  # waiters have been woken for all changes up to this one
+        self._follower: asyncio.Task[None] | None = None
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self.database.write(upkeep.resume)
+        self._chores = [asyncio.create_task(chore()) for chore in (self._tick, self._sweep)]
+
+    def drain(self) -> None:
+        """Ends waits and watches, so that their clients go elsewhere."""
+        self._draining = True
+        self.signals.ring_all()
+
+    async def close(self) -> None:
+        tasks = [*self._chores, *filter(None, [self._follower])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.database.close()
+
+    async def mutate(
+        self,
+        rule: Callable[[Transaction, Any], Answer],
+        request: Any,
+        *,
+        urgent: bool = False,
+        heavy: bool = False,
+    ) -> Answer:
+        mutation = partial(retries.once, rule, request)
+        return await self.database.write(mutation, urgent=urgent, heavy=heavy)
+
+    async def claim(self, request: rpc.ClaimSnapshotRequest) -> rpc.ClaimSnapshotResponse:
+        decision = await self.database.write(lambda tx: claims.decide(tx, request))
+        if decision.retry_in and request.wait_seconds:
+            decision = await self._wait(request, decision)
+        self.claims[_OUTCOMES[decision.outcome]] += 1
+        response = rpc.ClaimSnapshotResponse(outcome=decision.outcome, snapshot=decision.snapshot)
+        snapshot = response.snapshot
+        if decision.took_over:
+            self.claims["takeover"] += 1
+            log.warning("run %r took over %r", snapshot.run_id, request.graph_hash)
+        if request.include_files and decision.outcome == rpc.CLAIM_OUTCOME_REUSE:
+            await self.database.read(
+                lambda db: snapshot.files.extend(snapshots.files(db, snapshot).files),
+                heavy=snapshot.file_count > 1000,
+            )
+        return response
+
+    async def _wait(
+        self, request: rpc.ClaimSnapshotRequest, busy: claims.Decision
+    ) -> claims.Decision:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + request.wait_seconds
+        with self.signals.alarm(request.graph_hash) as alarm:
+            # Decide first: the key may have changed before the alarm was set.
+            while not self._draining:
+                decision = await self.database.write(
+                    lambda tx: claims.decide(tx, request, waited=True)
+                )
+                if decision.outcome != rpc.CLAIM_OUTCOME_BUSY:
+                    return decision
+                if not decision.retry_in:
+                    break
+                busy = decision
+                if clock() >= deadline:
+                    break
+                await alarm.wait(min(busy.retry_in, deadline - clock()))
+        return busy
+
+    async def watch(self, request: rpc.WatchRequest) -> AsyncIterator[rpc.WatchResponse]:
+        """Reads a page only once the last one is sent, so a slow watcher holds just one."""
+        clock = asyncio.get_running_loop().time
+        cursor = await self.database.read(partial(changes.start, request=request))
+        yield rpc.WatchResponse(cursor=cursor)
+        due = clock() + _IDLE_WATCH_SECONDS
+        with self.signals.alarm(ANY_KEY) as alarm:
+            while not self._draining:
+                query = partial(changes.after, request=request, cursor=cursor)
+                response, more = await self.database.read(query, heavy=True)
+                cursor = response.cursor
+                if response.snapshots or clock() >= due:
+                    yield response
+                    due = clock() + _IDLE_WATCH_SECONDS
+                if not more:
+                    await alarm.wait(due - clock())
+        raise Unavailable("the server is shutting down; resume the watch from its cursor")
+
+    def _committed(self, revision: int) -> None:
+        if revision > self._revision:
+            self._revision = revision
+            self.signals.ring(ANY_KEY)
+        if not self.signals.has_waiters:
+            self._followed = self._revision
+        elif self._followed < self._revision and self._follower is None:
+            self._follower = asyncio.create_task(self._wake_waiters())
+
+    async def _wake_waiters(self) -> None:
+        try:
+            while self._followed < self._revision:
+                query = partial(history.hashes_changed_after, revision=self._followed)
+                if not (rows := await self.database.read(query)):
+                    break
+                for _, graph_hash in rows:
+                    self.signals.ring(graph_hash)
+                self._followed = max(self._followed, rows[-1][0])
+        except Unavailable:
+            pass  # the next tick tries again
+        finally:
+            self._follower = None
+
+    async def _tick(self) -> None:
+        """Also how a replica learns of changes whose announcement it missed."""
+        while True:
+            try:
+                await self.database.write(upkeep.stay_alive, urgent=True)
+            except Exception as error:
+                if self.healthy:
+                    log.error("%s", error)
+                self.healthy = False
+            else:
+                if not self.healthy:
+                    log.info("the database is back")
+                self.healthy = True
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def sweep(self) -> None:
+        while await self.database.write(upkeep.sweep, heavy=True):
+            pass
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            try:
+                await self.sweep()
+            except Exception as error:
+                log.error("could not clear old entries: %s", error)
+
+
+_OUTCOMES = {
+    number: name.removeprefix("CLAIM_OUTCOME_").lower() for name, number in rpc.ClaimOutcome.items()
+}

@@ -1,0 +1,72 @@
+"""Starting, renewing and ending executions."""
+
+import secrets
+
+from snapreg import limits
+from snapreg.errors import AlreadyExists
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg_server.registry import claims, leases, states
+from snapreg_server.store import executions, runs, snapshots, uses
+from snapreg_server.store.executions import Lease
+from snapreg_server.store.session import SECOND
+from snapreg_server.store.transaction import Transaction
+
+
+def start(tx: Transaction, request: rpc.StartExecutionRequest) -> rpc.StartExecutionResponse:
+    if known := executions.get(tx, request.execution_id):
+        if known.run_id != request.run_id:
+            raise AlreadyExists(f"execution_id: {known.id!r} belongs to run {known.run_id!r}")
+        lease = executions.renew(tx, leases.require_open(tx, known.id))
+    else:
+        runs.add(tx, [request.run_id])
+        lease = Lease(
+            started_at=tx.stamp(),
+            id=request.execution_id or secrets.token_hex(16),
+            run_id=request.run_id,
+            host=request.host,
+            pid=request.pid,
+            lease=round((request.lease_seconds or limits.DEFAULT_LEASE_SECONDS) * SECOND),
+            renewed_at=tx.status.now,
+            ended_at=0,
+        )
+        executions.add(tx, lease)
+    execution = leases.describe(lease, tx.status)
+    return rpc.StartExecutionResponse(execution=execution, epoch=tx.status.epoch)
+
+
+def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatResponse:
+    lease = executions.renew(tx, leases.require_open(tx, request.execution_id))
+    in_force = (
+        snapshots.claims_of_execution(tx, lease.id) if request.held or request.given_up else {}
+    )
+    for given_up in request.given_up:
+        claims.refuse_later(tx, lease.id, given_up.claim_id)
+        if snapshot := in_force.pop(given_up.claim_id, None):
+            states.move(tx, snapshot, states.ABANDONED, given_up.reason or "given up")
+    lost = []
+    for held in request.held:
+        snapshot = in_force.get(held.claim_id)
+        if snapshot is None:
+            lost.append(held.claim_id)
+        elif held.progress != snapshot.writer.progress:
+            snapshot.writer.progress.CopyFrom(held.progress)
+            snapshot.writer.progress.DiscardUnknownFields()  # they would escape the size limit
+            snapshots.save(tx, snapshot)
+    for snapshot in snapshots.get_many(tx, list(request.pin_snapshot_ids)):
+        if snapshot.state != states.DELETED:
+            uses.pin(tx, snapshot, lease.id)
+    return rpc.HeartbeatResponse(lost_claim_ids=lost, epoch=tx.status.epoch)
+
+
+def end(tx: Transaction, request: rpc.EndExecutionRequest) -> rpc.EndExecutionResponse:
+    lease = executions.get(tx, request.execution_id)
+    if lease and not lease.ended_at:
+        close(tx, lease, "its process ended")
+    return rpc.EndExecutionResponse()
+
+
+def close(tx: Transaction, lease: Lease, reason: str) -> None:
+    for snapshot in snapshots.claims_of_execution(tx, lease.id).values():
+        states.move(tx, snapshot, states.ABANDONED, reason)
+    uses.unpin_all(tx, lease.id)
+    executions.end(tx, lease)

@@ -1,0 +1,47 @@
+"""Finding snapshots. Answers made of stored bodies are returned already serialized."""
+
+from functools import partial
+
+from snapreg.errors import InvalidArgument, NotFound
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg_server.registry import leases, pages
+from snapreg_server.store import executions, search, snapshots, status, uses
+from snapreg_server.store.session import Session
+
+
+def lookup(db: Session, request: rpc.LookupByGraphHashRequest) -> bytes:
+    return snapshots.newest_body(db, request.graph_hash, request.volume)
+
+
+def lookup_many(db: Session, request: rpc.BatchLookupByGraphHashRequest) -> bytes:
+    bodies, rest = snapshots.newest_bodies(db, list(request.graph_hashes), request.volume)
+    return (
+        b"".join(bodies) + rpc.BatchLookupByGraphHashResponse(unanswered=rest).SerializeToString()
+    )
+
+
+def list_snapshots(db: Session, request: rpc.ListSnapshotsRequest) -> bytes:
+    start = request.created_before or pages.END_OF_TIME
+    rows, token = pages.read(request, start, partial(search.page, db, request))
+    more = rpc.ListSnapshotsResponse(next_page_token=token).SerializeToString() if token else b""
+    return b"".join([row[1] for row in rows]) + more
+
+
+def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse:
+    prefix = request.snapshot_id
+    found = snapshots.starting_with(db, prefix) if len(prefix) >= 4 else []
+    if not found:
+        raise NotFound(f"no snapshot has the id {prefix!r}; give at least its first four digits")
+    if len(found) > 1:
+        raise InvalidArgument(f"snapshot_id: several ids start with {prefix!r}; give more digits")
+    (snapshot,) = found
+    if request.include_files:
+        snapshot.files.extend(snapshots.files(db, snapshot).files)
+    now = status.read(db)
+    writer = executions.get(db, snapshot.writer.execution_id)
+    return rpc.GetSnapshotResponse(
+        snapshot=snapshot,
+        execution=leases.describe(writer, now) if writer else None,
+        readers=uses.readers_of(db, snapshot),
+        pinned_by=[leases.describe(lease, now) for lease in uses.pinned_by(db, snapshot)],
+    )

@@ -1,0 +1,128 @@
+"""Registering and finalizing snapshots."""
+
+import secrets
+from collections import Counter
+
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from snapreg import limits
+from snapreg.errors import AlreadyExists, InvalidArgument, LeaseLost, WrongState
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg.v1.resources_pb2 import Snapshot
+from snapreg_server.registry import claims, leases, states
+from snapreg_server.registry.states import DUPLICATE, FINALIZED, WRITING
+from snapreg_server.store import runs, search, snapshots, uses
+from snapreg_server.store.transaction import Transaction
+
+
+def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
+    # A copy, since a mutation may be run again.
+    given = list(rpc.RegisterSnapshotsResponse(snapshots=request.snapshots).snapshots)
+    known = {s.id: s for s in snapshots.get_many(tx, [s.id for s in given if s.id])}
+    taken = snapshots.finalized_keys(tx, [s.record.graph_hash for s in given])
+    now = tx.status.now
+    new = []
+    for index, snapshot in enumerate(given):
+        record = snapshot.record
+        key = (record.graph_hash, snapshot.volume)
+        if stored := known.get(snapshot.id):
+            if key != (stored.record.graph_hash, stored.volume):
+                raise AlreadyExists(f"snapshots[{index}].id: {stored.id} belongs to another key")
+            given[index] = stored
+            continue
+        if snapshot.id:
+            known[snapshot.id] = snapshot
+        else:
+            snapshot.id = secrets.token_hex(16)
+        run_id = snapshot.run_id = snapshot.run_id or record.run_id or secrets.token_hex(8)
+        record.run_id = record.run_id or run_id
+        record.creation_timestamp = record.creation_timestamp or now
+        _measure(snapshot, f"snapshots[{index}]")
+        snapshot.state = WRITING
+        if record.finalized:
+            snapshot.state = DUPLICATE if key in taken else FINALIZED
+            snapshot.finalized_at = snapshot.used_at = now
+            taken.add(key)
+        new.append(snapshot)
+
+    bodies = dict(zip((s.id for s in new), snapshots.add(tx, new), strict=True))
+    runs.add(tx, dict.fromkeys(s.run_id for s in new))
+    for volume, count in Counter(s.volume for s in new if s.state == FINALIZED).items():
+        tx.tally(volume, finalized=count)
+    for snapshot in new:
+        if snapshot.total_bytes and snapshot.state != WRITING:
+            tx.tally(snapshot.volume, bytes=snapshot.total_bytes)
+    return b"".join(bodies.get(s.id) or snapshots.pack(s) for s in given)
+
+
+def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.FinalizeSnapshotResponse:
+    stored = states.require(tx, request.snapshot_id)
+    is_claim = stored.HasField("writer")
+    if stored.state != WRITING and not stored.finalized_at and is_claim:
+        raise LeaseLost(
+            f"{states.explain(stored)}, so it cannot be finalized. Claim its key again."
+        )
+    if stored.state not in (WRITING, FINALIZED, DUPLICATE):
+        raise WrongState(f"{states.explain(stored)}, so it cannot be finalized")
+
+    snapshot = _completed(stored, request)
+    winner = snapshots.finalized(tx, snapshot.record.graph_hash, snapshot.volume)
+    if stored.state == WRITING:
+        snapshot.finalized_at = snapshot.used_at = tx.status.now
+        states.move(tx, snapshot, DUPLICATE if winner else FINALIZED)
+        if request.features or request.record.run_id:
+            search.reindex(tx, stored, snapshot)
+        if is_claim and winner:
+            claims.reuse(tx, winner, leases.require_open(tx, snapshot.writer.execution_id))
+        elif is_claim:
+            uses.pin(tx, snapshot, snapshot.writer.execution_id)
+    else:
+        same_files = not request.files or request.files == snapshots.files(tx, stored).files
+        snapshot.ClearField("files")
+        if snapshot != stored or not same_files:
+            raise WrongState(f"{states.explain(stored)} with other values, which cannot change")
+    if snapshot.state == FINALIZED:
+        winner = None
+    return rpc.FinalizeSnapshotResponse(snapshot=snapshot, winner=winner)
+
+
+def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapshot:
+    """A copy of the snapshot with the request's values in it."""
+    snapshot = Snapshot()
+    snapshot.CopyFrom(stored)
+    record = snapshot.record
+    if request.HasField("record"):
+        if request.record.graph_hash not in ("", record.graph_hash):
+            raise InvalidArgument(f"record.graph_hash: must be {record.graph_hash!r} or empty")
+        if len(UnknownFieldSet(request.record)):
+            record.DiscardUnknownFields()  # merging would append to them rather than replace
+        if request.record.dtype:
+            record.ClearField("dtype")
+        record.MergeFrom(request.record)
+    if request.HasField("num_elements"):
+        record.num_elements = request.num_elements
+    record.finalized = True
+    for field in ("uri", "path", "format", "content_digest"):
+        if value := getattr(request, field):
+            setattr(snapshot, field, value)
+    if request.HasField("metadata"):
+        snapshot.metadata.CopyFrom(request.metadata)
+    for name, feature in request.features.items():
+        snapshot.features[name].CopyFrom(feature)
+    snapshot.files.extend(request.files)
+    _measure(snapshot, "the snapshot")
+    return snapshot
+
+
+def _measure(snapshot: Snapshot, field: str) -> None:
+    """Counts its files, and refuses it if the rest is too large to list."""
+    size = snapshot.ByteSize()
+    if files := snapshot.files:
+        size -= Snapshot(files=files).ByteSize()
+        snapshot.file_count = len(files)
+        snapshot.total_bytes = sum(file.size for file in files)
+    if size > limits.SNAPSHOT_BYTES:
+        raise InvalidArgument(
+            f"{field}: takes {size:,} bytes without its files; "
+            f"the limit is {limits.SNAPSHOT_BYTES:,}"
+        )

@@ -1,0 +1,55 @@
+"""Which rule answers which RPC."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from snapreg_server.registry import executions, queries, records, retirement, runs
+from snapreg_server.registry.core import Registry
+from snapreg_server.registry.retries import Answer
+from snapreg_server.store import search
+from snapreg_server.store.session import Session
+from snapreg_server.store.transaction import Transaction
+
+# Takes the request, and whether it is large enough that its work belongs off the event loop.
+Handler = Callable[[Any, bool], Awaitable[Answer]]
+
+
+def handlers(registry: Registry) -> dict[str, Handler]:
+    """Every RPC but Watch, which streams."""
+
+    def query(
+        rule: Callable[[Session, Any], Answer], slow: Callable[[Any], bool] = lambda request: False
+    ) -> Handler:
+        read = registry.database.read
+        return lambda request, _: read(lambda db: rule(db, request), heavy=slow(request))
+
+    def mutation(
+        rule: Callable[[Transaction, Any], Answer], *, urgent: bool = False, slow: bool = False
+    ) -> Handler:
+        return lambda request, large: registry.mutate(
+            rule, request, urgent=urgent, heavy=slow or large
+        )
+
+    def always(request: Any) -> bool:
+        return True
+
+    return {
+        "RegisterSnapshots": mutation(records.register),
+        "FinalizeSnapshot": mutation(records.finalize),
+        "LookupByGraphHash": query(queries.lookup),
+        "BatchLookupByGraphHash": query(queries.lookup_many, lambda r: len(r.graph_hashes) > 100),
+        "GetSnapshot": query(queries.get, always),
+        "ListSnapshots": query(queries.list_snapshots, search.may_scan),
+        "StartExecution": mutation(executions.start),
+        "Heartbeat": mutation(executions.heartbeat, urgent=True),
+        "EndExecution": mutation(executions.end, slow=True),
+        "ClaimSnapshot": lambda request, _: registry.claim(request),
+        "AbortSnapshot": mutation(retirement.abort),
+        "InvalidateSnapshot": mutation(retirement.invalidate),
+        "DeleteSnapshot": mutation(retirement.delete),
+        "PutResourceHandles": mutation(runs.put_handles),
+        "ListResourceHandles": query(runs.list_handles, always),
+        "ReportMemory": mutation(runs.report_memory, slow=True),
+        "GetRun": query(runs.get, always),
+        "ListRuns": query(runs.list_runs, always),
+    }

@@ -1,0 +1,230 @@
+"""Checks each request against the limits before any rule sees it.
+
+The checks are derived from the descriptors, so a new field is bounded even if nobody lists it here.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.message import Message
+
+from snapreg import limits
+from snapreg.errors import InvalidArgument
+from snapreg.v1 import registry_pb2, resources_pb2, tensorflow_pb2
+
+Check = Callable[[Any], None]
+
+_REQUIRED = {
+    "RegisterSnapshotsRequest": ["snapshots"],
+    "FinalizeSnapshotRequest": ["snapshot_id"],
+    "LookupByGraphHashRequest": ["graph_hash"],
+    "GetSnapshotRequest": ["snapshot_id"],
+    "StartExecutionRequest": ["run_id"],
+    "HeartbeatRequest": ["execution_id"],
+    "Held": ["claim_id"],
+    "GivenUp": ["claim_id"],
+    "EndExecutionRequest": ["execution_id"],
+    "ClaimSnapshotRequest": ["execution_id", "claim_id", "graph_hash"],
+    "AbortSnapshotRequest": ["snapshot_id"],
+    "InvalidateSnapshotRequest": ["snapshot_id"],
+    "DeleteSnapshotRequest": ["snapshot_id"],
+    "PutResourceHandlesRequest": ["run_id"],
+    "ReportMemoryRequest": ["run_id"],
+    "GetRunRequest": ["run_id"],
+}
+# By field name, or by message and field name.
+_TEXT_BYTES = {
+    **dict.fromkeys(["request_id", "claim_id", "execution_id"], limits.ID_BYTES),
+    **dict.fromkeys(["graph_hash", "graph_hashes", "run_id", "read_by"], limits.KEY_BYTES),
+    **dict.fromkeys(["key", "name", "feature", "host"], limits.KEY_BYTES),
+    **dict.fromkeys(["uri", "path"], limits.PATH_BYTES),
+    "ResourceHandleProto.name": limits.TEXT_BYTES,
+}
+_COUNTS = {
+    "labels": limits.LABELS,
+    "ingredients": limits.LABELS,
+    "files": limits.FILES,
+    "dtype": limits.SNAPSHOT_BYTES,
+    "features": limits.SNAPSHOT_BYTES // 32,
+}
+_MESSAGE_BYTES = {"ResourceHandleProto": limits.HANDLE_BYTES, "SnapShot": limits.SAMPLE_BYTES}
+_RANGES: dict[str, tuple[float, float]] = {
+    "lease_seconds": limits.LEASE_SECONDS,
+    "wait_seconds": (0, limits.WAIT_SECONDS),
+    "num_elements": (-2, 2**63),  # TensorFlow's "unknown" is -2
+    "state": (0, max(resources_pb2.SnapshotState.values())),
+    "size": (0, 2**63 // limits.FILES),  # so that a snapshot's total fits 64 bits
+}
+_FIRST_OUTPUT_FIELD = resources_pb2.Snapshot.STATE_FIELD_NUMBER
+_ID = re.compile("[0-9a-f]{32}")
+
+
+class _Bad(Exception):
+    """Gathers the field's path on its way out."""
+
+    def __init__(self, problem: str, path: str = "") -> None:
+        self.problem = problem
+        self.path = path
+
+    def within(self, step: str) -> "_Bad":
+        self.path = step + self.path
+        return self
+
+
+def validate(request: Message) -> None:
+    """Also clears the fields of a Snapshot that only the registry may set."""
+    try:
+        _CHECKS[request.DESCRIPTOR.name](request)
+    except _Bad as bad:
+        raise InvalidArgument(f"{bad.path.lstrip('.')}: {bad.problem}") from None
+
+
+def _message(descriptor: Descriptor) -> Check:
+    required = _REQUIRED.get(descriptor.name, [])
+    most_bytes = _MESSAGE_BYTES.get(descriptor.name)
+    checks = {field: _field(field) for field in descriptor.fields}
+    prepare = _prepare_snapshot if descriptor.name == "Snapshot" else None
+
+    def check(message: Any) -> None:
+        if prepare:
+            prepare(message)
+        if most_bytes and message.ByteSize() > most_bytes:
+            raise _Bad(f"is over the limit of {most_bytes:,} bytes")
+        for name in required:
+            if not getattr(message, name):
+                raise _Bad("must not be empty", f".{name}")
+        for field, value in message.ListFields():
+            if check_field := checks[field]:
+                try:
+                    check_field(value)
+                except _Bad as bad:
+                    raise bad.within(f".{field.name}") from None
+
+    return check
+
+
+def _prepare_snapshot(snapshot: resources_pb2.Snapshot) -> None:
+    if not snapshot.record.graph_hash:
+        raise _Bad("must not be empty", ".record.graph_hash")
+    if snapshot.id and not _ID.fullmatch(snapshot.id):
+        raise _Bad("must be empty, or 32 lower-case hex digits", ".id")
+    for field, _ in snapshot.ListFields():
+        if field.number >= _FIRST_OUTPUT_FIELD:
+            snapshot.ClearField(field.name)  # type: ignore[arg-type]
+
+
+def _field(field: Any) -> Check | None:
+    most = _COUNTS.get(field.name, limits.BATCH)
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        key, value = (_value(part) for part in field.message_type.fields)
+        return _map(_label_name(key) if field.name == "labels" else key, value, most)
+    # `label` went in protobuf 7, and `is_repeated` only came in 6; every version has this default.
+    if field.default_value != []:
+        return _value(field)
+    if field.name == "files":
+        return _files(_each(_value(field), most))
+    return _each(_value(field), most)
+
+
+def _value(field: Any) -> Check | None:
+    if field.message_type:
+        return _message(field.message_type)
+    if field.type == FieldDescriptor.TYPE_STRING:
+        most = _TEXT_BYTES.get(field.name, limits.TEXT_BYTES)
+        text = _text(_TEXT_BYTES.get(f"{field.containing_type.name}.{field.name}", most))
+        return _relative_path(text) if field.name == "path" else text
+    if field.file.name == tensorflow_pb2.DESCRIPTOR.name or field.type == FieldDescriptor.TYPE_BOOL:
+        return None  # TensorFlow's values are stored as they come
+    return _number(*_RANGES.get(field.name, (0, 2**63)))
+
+
+def _text(most: int) -> Check:
+    def check(text: str) -> None:
+        if len(text) * 4 > most and len(text.encode()) > most:
+            raise _Bad(f"is over the limit of {most:,} bytes")
+        if "\0" in text:
+            raise _Bad("must not contain NUL")
+
+    return check
+
+
+def _relative_path(text: Check) -> Check:
+    def check(path: str) -> None:
+        text(path)
+        bounded = f"/{path}/"
+        if "//" in bounded or "/../" in bounded:
+            raise _Bad("must be a relative path with no '..' and no empty part")
+
+    return check
+
+
+def _label_name(text: Any) -> Check:
+    def check(name: str) -> None:
+        text(name)
+        if "=" in name:
+            raise _Bad("a label's name must not contain '='")
+
+    return check
+
+
+def _number(least: float, most: float) -> Check:
+    def check(number: float) -> None:
+        if not least <= number <= most:
+            upper = f" and at most {most:,}" if most < 2**63 else ""
+            raise _Bad(f"must be at least {least}{upper}, not {number}")
+
+    return check
+
+
+def _count(items: Any, most: int) -> None:
+    if len(items) > most:
+        raise _Bad(f"has {len(items):,} entries; the limit is {most:,}")
+
+
+def _each(check_item: Check | None, most: int) -> Check:
+    def check(items: Any) -> None:
+        _count(items, most)
+        if check_item is None:
+            return
+        for index, item in enumerate(items):
+            try:
+                if item == "":
+                    raise _Bad("must not be empty")
+                check_item(item)
+            except _Bad as bad:
+                raise bad.within(f"[{index}]") from None
+
+    return check
+
+
+def _files(each: Check) -> Check:
+    def check(files: Any) -> None:
+        each(files)
+        paths = {file.path for file in files}
+        if "" in paths or len(paths) < len(files):
+            raise _Bad("each file needs a path of its own")
+
+    return check
+
+
+def _map(check_key: Any, check_value: Any, most: int) -> Check:
+    def check(entries: Any) -> None:
+        _count(entries, most)
+        for key in entries:
+            try:
+                if not key:
+                    raise _Bad("a name must not be empty")
+                check_key(key)
+                check_value(entries[key])
+            except _Bad as bad:
+                raise bad.within(f"[{key[:40]!r}]") from None
+
+    return check
+
+
+_CHECKS = {
+    method.input_type.name: _message(method.input_type)
+    for method in registry_pb2.DESCRIPTOR.services_by_name["RegistryService"].methods
+}

@@ -1,0 +1,88 @@
+"""The store as the event loop sees it: reads, writes, and news of commits."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from snapreg.errors import Unavailable
+from snapreg_server.store.dialects import Dialect
+from snapreg_server.store.session import Clock, Session
+from snapreg_server.store.transaction import Transaction
+from snapreg_server.store.writer import Writer
+
+T = TypeVar("T")
+
+_READERS = 4
+
+
+class Database:
+    def __init__(self, dialect: Dialect, clock: Clock, committed: Callable[[int], None]) -> None:
+        """`committed` is called on the loop with a revision that some replica has committed."""
+        self.dialect = dialect
+        self.clock = clock
+        self._writer = Writer(dialect, clock, committed)
+        self._readers = ThreadPoolExecutor(_READERS, "snapreg-reader")
+        self._sessions: dict[int, Session] = {}  # by thread
+        self._closed = threading.Event()
+        loop = asyncio.get_running_loop()
+        self._listener = threading.Thread(
+            target=self._listen, args=(loop, committed), name="snapreg-listener", daemon=True
+        )
+        self._listener.start()
+
+    async def read(self, query: Callable[[Session], T], *, heavy: bool = False) -> T:
+        """Sees every acknowledged write. A query is `heavy` unless an index bounds its work."""
+        if self.dialect.in_process and not heavy:
+            return self._read(query)
+        return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query)
+
+    async def write(
+        self, mutation: Callable[[Transaction], T], *, urgent: bool = False, heavy: bool = False
+    ) -> T:
+        """Runs `mutation` atomically and durably. An `urgent` one goes ahead of the queue."""
+        try:
+            return await self._writer.submit(mutation, urgent=urgent, heavy=heavy)
+        except self.dialect.outages as error:
+            raise _unavailable(error) from error
+
+    async def close(self) -> None:
+        self._closed.set()
+        await asyncio.to_thread(self._readers.shutdown)
+        await asyncio.to_thread(self._listener.join)
+        for session in self._sessions.values():
+            session.close()
+        # Last, so that it is the connection that folds SQLite's WAL into the main file.
+        await self._writer.close()
+
+    def _read(self, query: Callable[[Session], T]) -> T:
+        thread = threading.get_ident()
+        if session := self._sessions.get(thread):
+            try:
+                return query(session)
+            except self.dialect.outages:
+                # It may only have outlived a restart of the database.
+                self._sessions.pop(thread).close()
+        try:
+            session = self._sessions[thread] = Session(self.dialect, self.clock)
+            return query(session)
+        except self.dialect.outages as error:
+            raise _unavailable(error) from error
+
+    def _listen(self, loop: asyncio.AbstractEventLoop, committed: Callable[[int], None]) -> None:
+        def heard(revision: int) -> None:
+            loop.call_soon_threadsafe(committed, revision)
+
+        while not self._closed.is_set():
+            # Announcements are only hints: each replica also learns the revision as it writes.
+            with suppress(*self.dialect.outages):
+                return self.dialect.listen(heard, self._closed.is_set)
+            self._closed.wait(0.5)
+        return None
+
+
+def _unavailable(error: Exception) -> Unavailable:
+    cause = str(error).partition("\n")[0]
+    return Unavailable(f"the registry's database cannot be used now ({cause}); try again")

@@ -1,0 +1,272 @@
+"""Everything that differs between SQLite and PostgreSQL."""
+
+import json
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import filelock
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Boolean,
+    ColumnElement,
+    Insert,
+    bindparam,
+    engine,
+    make_url,
+)
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.dialects.postgresql import psycopg as postgresql
+from sqlalchemy.exc import ArgumentError
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+
+from snapreg_server.errors import SetupError
+
+Connection = Any  # a DB-API connection in autocommit mode; the two drivers share no type
+
+
+class Dialect(ABC):
+    """One database: how to reach it, and how to say the few things that SQL leaves open."""
+
+    url: URL
+    compiler: engine.Dialect
+    in_process: bool  # a short statement costs no round trip
+    begin: str
+    lock_schema: str  # run inside a transaction
+    outages: tuple[type[Exception], ...]  # errors that pass, unlike faults in a statement
+
+    @abstractmethod
+    def connect(self, *, writer: bool) -> Connection: ...
+
+    @abstractmethod
+    def values(self, values: Sequence[str]) -> object:
+        """The parameter for `among`."""
+
+    def reserve(self) -> AbstractContextManager[None]:
+        """Keeps other servers out, where only one may use the database."""
+        return nullcontext()
+
+    @abstractmethod
+    def announce(self, connection: Connection, revision: int) -> None:
+        """Tells other replicas of a revision once the open transaction commits."""
+
+    @abstractmethod
+    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
+        """Blocks, passing on what other replicas announce."""
+
+
+class Sqlite(Dialect):
+    APPLICATION_ID = int.from_bytes(b"SNAP", "big")
+
+    compiler = sqlite.dialect(paramstyle="named")
+    in_process = True
+    begin = "BEGIN IMMEDIATE"
+    lock_schema = "SELECT 1"  # BEGIN IMMEDIATE has locked the whole file
+    outages = (sqlite3.OperationalError,)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.url = URL.create("sqlite", database=str(self.path))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def connect(self, *, writer: bool) -> Connection:
+        uri = f"{self.path.as_uri()}?mode={'rwc' if writer else 'ro'}"
+        connection = sqlite3.connect(
+            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
+        )
+        if writer:
+            if not self.path.stat().st_size:
+                # Before WAL mode, so that the mark is in the main file, where `check` looks.
+                connection.execute(f"PRAGMA application_id = {self.APPLICATION_ID}")
+            connection.executescript("""
+                PRAGMA journal_mode = WAL;
+                PRAGMA synchronous = FULL;
+                PRAGMA fullfsync = ON;  -- on macOS, plain fsync leaves data in the drive's cache
+                PRAGMA journal_size_limit = 16777216;
+                PRAGMA cache_size = -32768;
+            """)
+        return connection
+
+    def values(self, values: Sequence[str]) -> object:
+        return json.dumps(values)
+
+    @contextmanager
+    def reserve(self) -> Iterator[None]:
+        if not self.path.parent.is_dir():
+            raise SetupError(f"cannot open {self}: its directory does not exist")
+        self.check()
+        try:
+            lock = filelock.FileLock(f"{self.path}-lock", thread_local=False).acquire(timeout=0)
+        except filelock.Timeout:
+            raise SetupError(
+                f"another snapreg server is using {self}. Stop it, or choose another --database."
+            ) from None
+        except OSError as error:
+            raise SetupError(f"cannot open {self}: {error}") from None
+        with lock:
+            yield
+
+    def check(self) -> None:
+        """Refuses a file that is not ours. `immutable` keeps SQLite from touching it at all."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        try:
+            uri = f"{self.path.as_uri()}?immutable=1"
+            with closing(sqlite3.connect(uri, uri=True)) as connection:
+                # A crash in mid-checkpoint leaves a main file that only its WAL makes whole.
+                connection.execute("PRAGMA writable_schema = ON")
+                (owner,) = connection.execute("PRAGMA application_id").fetchone()
+        except sqlite3.DatabaseError as error:
+            raise SetupError(f"{self} is not a snapreg database ({error})") from None
+        if owner != self.APPLICATION_ID:
+            raise SetupError(f"{self} is not a snapreg database: another program made it")
+
+    def announce(self, connection: Connection, revision: int) -> None:
+        """A file has one server, so there is nobody to tell."""
+
+    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
+        """A file has one server, so there is nothing to hear."""
+
+
+class Postgres(Dialect):
+    compiler = postgresql.dialect()  # type: ignore[no-untyped-call]
+    in_process = False
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+    lock_schema = (
+        f"SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({Sqlite.APPLICATION_ID})"
+    )
+
+    _NETWORK = (
+        ("connect_timeout", "5"),
+        ("keepalives_idle", "10"),
+        ("keepalives_interval", "2"),
+        ("tcp_user_timeout", "15000"),
+        ("target_session_attrs", "read-write"),  # a standby could give stale answers
+        ("application_name", "snapreg"),
+    )
+    _SETTINGS = """
+        SET synchronous_commit = on;
+        -- A frozen replica must not keep the write lock from the others.
+        SET idle_in_transaction_session_timeout = '5s';
+        SET lock_timeout = '8s';
+        -- Every statement is written for an index, whatever a young table's statistics say.
+        SET enable_seqscan = off;
+        SET enable_bitmapscan = off;
+        SET enable_hashjoin = off;
+        SET enable_mergejoin = off;
+        SET jit = off;
+    """
+
+    def __init__(self, url: URL) -> None:
+        try:
+            import psycopg
+        except ImportError:
+            raise SetupError("PostgreSQL needs the `postgres` extra: snapreg[postgres]") from None
+        self._psycopg = psycopg
+        self.url = url.set(drivername="postgresql+psycopg")
+        self.outages = (
+            psycopg.OperationalError,
+            psycopg.InterfaceError,
+            psycopg.errors.IdleInTransactionSessionTimeout,
+            psycopg.errors.ReadOnlySqlTransaction,
+        )
+
+    def __str__(self) -> str:
+        # The query may hold a password too.
+        return self.url.set(drivername="postgresql", query={}).render_as_string()
+
+    def connect(self, *, writer: bool) -> Connection:
+        _, given = self.compiler.create_connect_args(self.url)  # type: ignore[no-untyped-call]
+        options: dict[str, Any] = {**dict(self._NETWORK), **given, "client_encoding": "utf8"}
+        connection = self._psycopg.connect(autocommit=True, **options)
+        connection.execute(self._SETTINGS)
+        return connection
+
+    def values(self, values: Sequence[str]) -> object:
+        return list(values)
+
+    def announce(self, connection: Connection, revision: int) -> None:
+        connection.execute("SELECT pg_notify('snapreg', %s)", [str(revision)])
+
+    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
+        with self.connect(writer=False) as connection:
+            connection.execute("LISTEN snapreg")
+            while not stopped():
+                for notice in connection.notifies(timeout=0.2, stop_after=1):
+                    heard(int(notice.payload))
+
+
+def dialect_for(database: str) -> Dialect:
+    """Reads a database URL, or the path of a SQLite file."""
+    database = database.strip()
+    try:
+        url = make_url(database) if "://" in database else URL.create("sqlite", database=database)
+    except (ArgumentError, ValueError):
+        # Not quoted, since it may hold a password.
+        raise SetupError("the database URL is malformed") from None
+    match url.get_backend_name().lower():
+        case "postgres" | "postgresql":
+            if "@" in (url.host or ""):
+                raise SetupError("the database URL is malformed: write @ in a password as %40")
+            return Postgres(url)
+        case "sqlite" if url.database and url.database != ":memory:":
+            return Sqlite(Path(url.database))
+    raise SetupError("the database must be sqlite:///FILE or postgresql://USER@HOST/NAME")
+
+
+class Now(FunctionElement[int]):
+    """The database's clock in microseconds, which all replicas share."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _now_on_sqlite(element: Now, compiler: SQLCompiler, **options: Any) -> str:
+    return "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000"
+
+
+@compiles(Now, "postgresql")
+def _now_on_postgres(element: Now, compiler: SQLCompiler, **options: Any) -> str:
+    return "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+
+
+class _Among(FunctionElement[bool]):
+    type = Boolean()
+    inherit_cache = True
+
+
+def among(column: ColumnElement[str], parameter: str) -> ColumnElement[bool]:
+    """`column IN (...)` with the list as one parameter, so the statement's text never changes."""
+    return _Among(column, bindparam(parameter)).as_comparison(1, 2)
+
+
+@compiles(_Among, "sqlite")
+def _among_on_sqlite(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(part, **options) for part in element.clauses)
+    return f"{column} IN (SELECT value FROM json_each({values}))"
+
+
+@compiles(_Among, "postgresql")
+def _among_on_postgres(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(part, **options) for part in element.clauses)
+    return f"{column} = ANY({values})"
+
+
+class InsertIfNew(Insert):
+    """Both databases spell this alike, but SQLAlchemy has a separate construct for each."""
+
+    inherit_cache = True
+
+
+@compiles(InsertIfNew)
+def _insert_if_new(element: InsertIfNew, compiler: SQLCompiler, **options: Any) -> str:
+    return f"{compiler.process(Insert(element.table), **options)} ON CONFLICT DO NOTHING"

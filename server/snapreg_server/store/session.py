@@ -1,0 +1,76 @@
+"""Runs Core statements on one connection."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import ClauseElement, engine
+
+from snapreg import limits
+from snapreg_server.store.dialects import Dialect
+
+Row = tuple[Any, ...]
+
+SECOND = 1_000_000  # stored times and durations are microseconds
+
+
+@dataclass
+class Clock:
+    """How the registry reads the database's time. Tests change both values."""
+
+    offset: int = 0
+    outage: int = 3 * SECOND // 2  # a silence longer than this counts as an outage
+
+
+class Session:
+    """SQLAlchemy compiles each statement once, and the driver runs it from then on.
+
+    Going through `Connection.execute` each time would cost several times the statement itself.
+    """
+
+    def __init__(self, dialect: Dialect, clock: Clock, *, writer: bool = False) -> None:
+        self.dialect = dialect
+        self.clock = clock
+        self.connection = dialect.connect(writer=writer)
+
+    def all(self, statement: ClauseElement, **parameters: object) -> list[Row]:
+        rows: list[Row] = self._execute(statement, parameters).fetchall()
+        return rows
+
+    def one(self, statement: ClauseElement, **parameters: object) -> Row | None:
+        # Reading to the end resets the statement; one left open would pin SQLite to an old state.
+        rows: list[Row] = self._execute(statement, parameters).fetchall()
+        return rows[0] if rows else None
+
+    def page(self, statement: ClauseElement, **parameters: object) -> tuple[list[Row], bool]:
+        """Reads rows whose last column is a body, and says whether their size stopped it early."""
+        rows: list[Row] = []
+        room = limits.PAGE_BYTES
+        with closing(self._execute(statement, parameters)) as cursor:
+            for row in cursor:
+                if room <= 0:
+                    return rows, True
+                rows.append(row)
+                room -= len(row[-1])
+        return rows, False
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _execute(self, statement: ClauseElement, parameters: Mapping[str, object]) -> Any:
+        sql, constants = compiled(statement, self.dialect.compiler)
+        return self.connection.execute(
+            sql, {**constants, **parameters} if constants else parameters
+        )
+
+    def _execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
+        self.connection.cursor().executemany(compiled(statement, self.dialect.compiler)[0], rows)
+
+
+@lru_cache(maxsize=1024)
+def compiled(statement: ClauseElement, compiler: engine.Dialect) -> tuple[str, dict[str, object]]:
+    result = statement.compile(dialect=compiler)
+    constants = {name: value for name, value in result.params.items() if value is not None}
+    return str(result), constants

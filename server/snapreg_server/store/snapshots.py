@@ -1,0 +1,177 @@
+"""Snapshots and their file lists.
+
+A row's `body` is its Snapshot framed as field 1, which is where lookups, lists and watches carry
+snapshots. Joining bodies therefore makes a valid response, with no parsing.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf.wrappers_pb2 import BytesValue
+from sqlalchemy import bindparam, insert, select, update
+
+from snapreg.v1.registry_pb2 import ListSnapshotsResponse
+from snapreg.v1.resources_pb2 import FileList, Snapshot
+from snapreg_server.store import search
+from snapreg_server.store.dialects import among
+from snapreg_server.store.session import Session
+from snapreg_server.store.tables import IS_CLAIMED, IS_FINALIZED, events, file_lists, snapshots
+from snapreg_server.store.transaction import Transaction
+
+_c = snapshots.c
+_OF_HASH = _c.graph_hash == bindparam("graph_hash")
+_ON_VOLUME = _c.volume == bindparam("volume")
+
+_INSERT = insert(snapshots)
+_INSERT_EVENT = insert(events)
+_INSERT_FILES = insert(file_lists)
+_SAVE = (
+    update(snapshots).where(_c.created_at == bindparam("created_at")).values(body=bindparam("body"))
+)
+_CHANGE = _SAVE.values(state=bindparam("state"), revision=bindparam("revision"))
+_DROP_FILES = file_lists.delete().where(file_lists.c.snapshot == bindparam("snapshot"))
+
+_BY_ID = select(_c.body).where(_c.id == bindparam("id"))
+_BY_IDS = select(_c.body).where(among(_c.id, "ids"))
+_BY_PREFIX = select(_c.body).where(_c.id >= bindparam("low"), _c.id < bindparam("high")).limit(2)
+_FILES = select(file_lists.c.body).where(file_lists.c.snapshot == bindparam("snapshot"))
+
+_FINALIZED = select(_c.body).where(IS_FINALIZED, _OF_HASH, _ON_VOLUME)
+_NEWEST = select(_c.body).where(IS_FINALIZED, _OF_HASH).order_by(_c.revision.desc()).limit(1)
+_OF_HASHES = (IS_FINALIZED, among(_c.graph_hash, "graph_hashes"))
+_MANY = select(_c.graph_hash, _c.revision, _c.body).where(*_OF_HASHES).order_by(_c.graph_hash)
+_MANY_ON_VOLUME = _MANY.where(_ON_VOLUME)
+_KEYS = select(_c.graph_hash, _c.volume).where(*_OF_HASHES)
+
+_CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
+_CLAIM_OF_KEY = _CLAIMS.where(_OF_HASH, _ON_VOLUME)
+_CLAIMS_OF_EXECUTION = _CLAIMS.where(_c.execution_id == bindparam("execution_id"))
+
+
+class Claim(NamedTuple):
+    id: str
+    snapshot: Snapshot
+
+
+def pack(snapshot: Snapshot) -> bytes:
+    return BytesValue(value=snapshot.SerializeToString()).SerializeToString()
+
+
+def unpack(bodies: bytes) -> Sequence[Snapshot]:
+    return ListSnapshotsResponse.FromString(bodies).snapshots
+
+
+def add(tx: Transaction, new: Sequence[Snapshot], claim_id: str | None = None) -> list[bytes]:
+    """Gives each its `created_at` and revision, moves its files out, and returns the bodies."""
+    rows: list[dict[str, Any]] = []
+    status = tx.status
+    for snapshot in new:
+        created_at = snapshot.created_at = tx.stamp()
+        snapshot.revision = status.revision = status.revision + 1
+        if snapshot.files:
+            _move_files(tx, snapshot)
+        rows.append(
+            {
+                "created_at": created_at,
+                "id": snapshot.id,
+                "graph_hash": snapshot.record.graph_hash,
+                "volume": snapshot.volume,
+                "state": snapshot.state,
+                "revision": status.revision,
+                "execution_id": claim_id and snapshot.writer.execution_id,
+                "claim_id": claim_id,
+                "body": pack(snapshot),
+                "at": status.now,
+            }
+        )
+    tx.write_many(_INSERT, rows)
+    tx.write_many(_INSERT_EVENT, rows)
+    search.index(tx, new)
+    return [row["body"] for row in rows]
+
+
+def change(tx: Transaction, snapshot: Snapshot) -> None:
+    """Stores a change of state under the next revision."""
+    snapshot.revision = tx.status.revision = tx.status.revision + 1
+    if snapshot.files:
+        tx.write(_DROP_FILES, snapshot=snapshot.created_at)
+        _move_files(tx, snapshot)
+    row = {"revision": snapshot.revision, "body": pack(snapshot)}
+    tx.write(_CHANGE, created_at=snapshot.created_at, state=snapshot.state, **row)
+    tx.write(_INSERT_EVENT, at=tx.status.now, graph_hash=snapshot.record.graph_hash, **row)
+
+
+def save(tx: Transaction, snapshot: Snapshot) -> None:
+    """Stores use or progress, which have no revision."""
+    tx.write(_SAVE, created_at=snapshot.created_at, body=pack(snapshot))
+
+
+def _move_files(tx: Transaction, snapshot: Snapshot) -> None:
+    body = FileList(files=snapshot.files).SerializeToString()
+    tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=body)
+    snapshot.ClearField("files")
+
+
+def files(db: Session, snapshot: Snapshot) -> FileList:
+    row = db.one(_FILES, snapshot=snapshot.created_at) if snapshot.file_count else None
+    return FileList.FromString(row[0] if row else b"")
+
+
+def get(db: Session, snapshot_id: str) -> Snapshot | None:
+    row = db.one(_BY_ID, id=snapshot_id)
+    return unpack(row[0])[0] if row else None
+
+
+def get_many(db: Session, ids: Sequence[str]) -> Sequence[Snapshot]:
+    return _unpack_rows(db.all(_BY_IDS, ids=db.dialect.values(ids))) if ids else []
+
+
+def starting_with(db: Session, prefix: str) -> Sequence[Snapshot]:
+    """At most two, which is enough to tell whether the prefix is ambiguous."""
+    return _unpack_rows(db.all(_BY_PREFIX, low=prefix, high=prefix + "g"))
+
+
+def _unpack_rows(rows: Iterable[tuple[bytes, ...]]) -> Sequence[Snapshot]:
+    return unpack(b"".join(row[0] for row in rows))
+
+
+def finalized(db: Session, graph_hash: str, volume: str) -> Snapshot | None:
+    row = db.one(_FINALIZED, graph_hash=graph_hash, volume=volume)
+    return unpack(row[0])[0] if row else None
+
+
+def newest_body(db: Session, graph_hash: str, volume: str) -> bytes:
+    """Here an empty volume means any."""
+    row = db.one(_FINALIZED if volume else _NEWEST, graph_hash=graph_hash, volume=volume)
+    return row[0] if row else b""
+
+
+def newest_bodies(
+    db: Session, graph_hashes: Sequence[str], volume: str
+) -> tuple[Iterable[bytes], list[str]]:
+    """`newest_body` of as many hashes as fit in a page, and the hashes that did not."""
+    wanted = db.dialect.values(graph_hashes)
+    rows, cut = db.page(_MANY_ON_VOLUME if volume else _MANY, graph_hashes=wanted, volume=volume)
+    bodies = {row[0]: row[2] for row in rows}
+    if len(bodies) < len(rows):  # some are on several volumes
+        bodies = {row[0]: row[2] for row in sorted(rows)}
+    if not cut:
+        return bodies.values(), []
+    last = rows[-1][0]  # the cut may have fallen among its volumes
+    bodies[last] = newest_body(db, last, volume)
+    return bodies.values(), [graph_hash for graph_hash in graph_hashes if graph_hash > last]
+
+
+def finalized_keys(db: Session, graph_hashes: Sequence[str]) -> set[tuple[str, str]]:
+    """The (graph hash, volume) pairs that are taken."""
+    return set(db.all(_KEYS, graph_hashes=db.dialect.values(graph_hashes)) if graph_hashes else ())
+
+
+def claim_of_key(db: Session, graph_hash: str, volume: str) -> Claim | None:
+    row = db.one(_CLAIM_OF_KEY, graph_hash=graph_hash, volume=volume)
+    return Claim(row[0], unpack(row[1])[0]) if row else None
+
+
+def claims_of_execution(db: Session, execution_id: str) -> dict[str, Snapshot]:
+    rows = db.all(_CLAIMS_OF_EXECUTION, execution_id=execution_id)
+    return {claim_id: unpack(body)[0] for claim_id, body in rows}

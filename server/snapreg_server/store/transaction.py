@@ -1,0 +1,86 @@
+"""The one connection that writes."""
+
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import ClauseElement, bindparam, insert, update
+
+from snapreg_server.store import status
+from snapreg_server.store.dialects import Dialect
+from snapreg_server.store.session import Clock, Session
+from snapreg_server.store.tables import volumes
+
+_TOTALS = [column for column in volumes.c if column is not volumes.c.volume]
+_NEW_TOTALS = insert(volumes)
+_ADD_TOTALS = (
+    update(volumes)
+    .where(volumes.c.volume == bindparam("volume"))
+    .values({column: column + bindparam(column.name) for column in _TOTALS})
+)
+
+
+class Transaction(Session):
+    """Between `begin` and `commit` it holds the write lock, so what it reads stays true."""
+
+    status: status.Status
+
+    def __init__(self, dialect: Dialect, clock: Clock) -> None:
+        super().__init__(dialect, clock, writer=True)
+        self.writes = 0
+        self._first_revision = 0
+        self._totals: dict[str, dict[str, float]] = {}
+
+    def begin(self) -> None:
+        self.connection.execute(self.dialect.begin)
+        self.status = status.read(self, lock=True)
+        self.writes = 0
+        self._first_revision = self.status.revision
+        self._totals = {}
+
+    def write(self, statement: ClauseElement, **parameters: object) -> int:
+        """Returns how many rows it changed."""
+        self.writes += 1
+        count: int = self._execute(statement, parameters).rowcount
+        return count
+
+    def write_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
+        if len(rows) == 1:
+            self.write(statement, **rows[0])
+        elif rows:
+            self.writes += 1
+            self._execute_many(statement, rows)
+
+    def touch(self) -> None:
+        """Has `status` saved even if nothing else is written."""
+        self.writes += 1
+
+    def stamp(self) -> int:
+        """The time, nudged to be later than every stamp before it."""
+        current = self.status
+        current.last_stamp = max(current.now, current.last_stamp + 1)
+        return current.last_stamp
+
+    def tally(self, volume: str, **amounts: float) -> None:
+        """Adds to a volume's running totals."""
+        self.writes += 1
+        totals = self._totals.get(volume)
+        if totals is None:
+            totals = self._totals[volume] = {column.name: 0 for column in _TOTALS}
+        for name, amount in amounts.items():
+            totals[name] += amount
+
+    def flush(self) -> None:
+        """Writes what was gathered for the whole transaction."""
+        if not self.writes:
+            return
+        for volume, totals in self._totals.items():
+            if not self.write(_ADD_TOTALS, volume=volume, **totals):
+                self.write(_NEW_TOTALS, volume=volume, **totals)
+        self.write(status.SAVE, **vars(self.status))
+        if self.status.revision > self._first_revision:
+            self.dialect.announce(self.connection, self.status.revision)
+
+    def commit(self) -> None:
+        self.connection.commit()
+
+    def rollback(self) -> None:
+        self.connection.rollback()

@@ -1,0 +1,67 @@
+"""Who reads and pins a snapshot, and each volume's totals."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, delete, select
+
+from snapreg import limits
+from snapreg.v1.resources_pb2 import Reader, Snapshot
+from snapreg_server.store import search
+from snapreg_server.store.dialects import InsertIfNew
+from snapreg_server.store.executions import Lease
+from snapreg_server.store.session import Session
+from snapreg_server.store.tables import executions, pins, readers, volumes
+from snapreg_server.store.transaction import Transaction
+
+_PIN = InsertIfNew(pins)
+_UNPIN = delete(pins).where(pins.c.execution_id == bindparam("execution_id"))
+_PINNED_BY = (
+    select(executions)
+    .where(pins.c.snapshot == bindparam("snapshot"), executions.c.id == pins.c.execution_id)
+    .order_by(pins.c.execution_id)
+    .limit(limits.BATCH)
+)
+_ADD_READER = InsertIfNew(readers)
+_READERS = (
+    select(readers.c.run_id, readers.c.first_read_at)
+    .where(readers.c.snapshot == bindparam("snapshot"))
+    .order_by(readers.c.run_id)
+    .limit(limits.BATCH)
+)
+_TOTALS = select(volumes).order_by(volumes.c.volume)
+
+
+class Totals(NamedTuple):
+    volume: str
+    finalized: int
+    bytes: float  # of every finished snapshot that has not been deleted
+    hits: int  # claims answered with reuse
+    misses: int  # claims granted
+    saved_seconds: float  # the build time of each reused snapshot, once for each reuse
+
+
+def pin(tx: Transaction, snapshot: Snapshot, execution_id: str) -> None:
+    tx.write(_PIN, snapshot=snapshot.created_at, execution_id=execution_id)
+
+
+def unpin_all(tx: Transaction, execution_id: str) -> None:
+    tx.write(_UNPIN, execution_id=execution_id)
+
+
+def pinned_by(db: Session, snapshot: Snapshot) -> list[Lease]:
+    return [Lease(*row) for row in db.all(_PINNED_BY, snapshot=snapshot.created_at)]
+
+
+def add_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
+    now = tx.status.now
+    if tx.write(_ADD_READER, snapshot=snapshot.created_at, run_id=run_id, first_read_at=now):
+        search.index_reader(tx, snapshot, run_id)
+
+
+def readers_of(db: Session, snapshot: Snapshot) -> list[Reader]:
+    rows = db.all(_READERS, snapshot=snapshot.created_at)
+    return [Reader(run_id=run_id, first_read_at=at) for run_id, at in rows]
+
+
+def totals(db: Session) -> list[Totals]:
+    return [Totals(*row) for row in db.all(_TOTALS)]

@@ -1,0 +1,137 @@
+"""Group commit: mutations that arrive together share one transaction and one fsync."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from snapreg.errors import Error
+from snapreg_server.store.dialects import Dialect
+from snapreg_server.store.session import Clock
+from snapreg_server.store.transaction import Transaction
+
+T = TypeVar("T")
+
+# Bounds how long a heartbeat can wait behind one transaction.
+_BATCH = 128
+
+
+@dataclass(slots=True)
+class _Job:
+    mutation: Callable[[Transaction], Any]
+    future: asyncio.Future[Any]
+    heavy: bool
+    result: Any = None
+    error: Exception | None = None
+
+
+class Writer:
+    def __init__(self, dialect: Dialect, clock: Clock, committed: Callable[[int], None]) -> None:
+        self._dialect = dialect
+        self._clock = clock
+        self._committed = committed
+        self._urgent: deque[_Job] = deque()
+        self._ordinary: deque[_Job] = deque()
+        self._draining: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "snapreg-writer")
+        self._tx: Transaction | None = Transaction(dialect, clock)
+
+    def submit(
+        self, mutation: Callable[[Transaction], T], *, urgent: bool, heavy: bool
+    ) -> asyncio.Future[T]:
+        """The future is set once the mutation is durable. A mutation may be run more than once."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        (self._urgent if urgent else self._ordinary).append(_Job(mutation, future, heavy))
+        if self._draining is None:
+            self._draining = asyncio.create_task(self._drain())
+        return future
+
+    async def close(self) -> None:
+        if self._draining:
+            await self._draining
+        if self._tx:
+            self._tx.close()
+        self._thread.shutdown()
+
+    async def _drain(self) -> None:
+        while batch := self._next_batch():
+            try:
+                self._committed(await self._run(batch))
+            except Exception as error:
+                for job in batch:
+                    job.error = error
+            for job in batch:
+                if job.future.cancelled():
+                    continue
+                if job.error:
+                    job.future.set_exception(job.error)
+                else:
+                    job.future.set_result(job.result)
+        self._draining = None
+
+    def _next_batch(self) -> list[_Job]:
+        batch: list[_Job] = []
+        while len(batch) < _BATCH and (queue := self._urgent or self._ordinary):
+            job = queue.popleft()
+            if not job.future.cancelled():
+                batch.append(job)
+                if job.heavy:
+                    break
+        return batch
+
+    async def _run(self, batch: list[_Job]) -> int:
+        in_thread = asyncio.get_running_loop().run_in_executor
+        try:
+            if self._dialect.in_process and not batch[-1].heavy:
+                # Short SQLite statements take less time than passing the GIL back and forth.
+                tx = self._apply(batch)
+                await in_thread(self._thread, tx.commit)
+            else:
+                tx = await in_thread(self._thread, self._apply_and_commit, batch)
+        except Exception:
+            await in_thread(self._thread, self._recover)
+            raise
+        return tx.status.revision
+
+    def _apply_and_commit(self, batch: list[_Job]) -> Transaction:
+        tx = self._apply(batch)
+        tx.commit()
+        return tx
+
+    def _apply(self, batch: list[_Job]) -> Transaction:
+        tx = self._tx = self._tx or Transaction(self._dialect, self._clock)
+        tx.begin()
+        while spoiler := self._try_all(tx, batch):
+            # Rules refuse before they write, so this is rare and cheaper than savepoints.
+            tx.rollback()
+            tx.begin()
+            batch = [job for job in batch if job is not spoiler]
+        tx.flush()
+        return tx
+
+    def _try_all(self, tx: Transaction, batch: list[_Job]) -> _Job | None:
+        """Returns the first job whose failure leaves the transaction unfit to commit."""
+        for job in batch:
+            writes = tx.writes
+            try:
+                job.result, job.error = job.mutation(tx), None
+            except self._dialect.outages:
+                raise
+            except Exception as error:
+                job.error = error
+                if tx.writes != writes or not isinstance(error, Error):
+                    return job
+        return None
+
+    def _recover(self) -> None:
+        if self._tx is None:
+            return
+        try:
+            self._tx.rollback()
+        except Exception:
+            with suppress(Exception):
+                self._tx.close()
+            self._tx = None
