@@ -1,0 +1,98 @@
+"""gRPC channels and errors, the same for the blocking and the asyncio driver."""
+
+import os
+import threading
+from types import ModuleType
+from typing import Any
+
+import grpc
+
+from snapreg import errors
+from snapreg.addresses import Address
+from snapreg.core.link import Unreachable
+from snapreg.core.settings import Settings
+from snapreg.v1 import registry_pb2
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_retries", 0),  # plans retry
+    ("grpc.enable_channelz", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits another's backoff
+    # The default backs off for up to two minutes, which outlasts a lease.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Notices a dead server during a long wait or an idle watch.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+_grpc_started_in: int | None = None  # a process id
+
+
+def forked() -> bool:
+    """Whether gRPC's threads and sockets were left behind in a parent process."""
+    return _grpc_started_in is not None and _grpc_started_in != os.getpid()
+
+
+class Channels:
+    """One channel for each replica, opened on first use. `api` is `grpc` or `grpc.aio`."""
+
+    def __init__(self, settings: Settings, api: ModuleType) -> None:
+        self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
+        self._api = api
+        self._lock = threading.Lock()
+        self._closed = False
+        self._channels: dict[Address, Any] = {}
+        self._methods: dict[tuple[Address, str], Any] = {}
+
+    def method(self, address: Address, name: str) -> Any:
+        if forked():
+            raise errors.Misuse(
+                "snapreg cannot be used in a process forked from one that has already used it, "
+                'because gRPC does not survive a fork. Start workers with the "spawn" method, or '
+                "make the call in the parent."
+            )
+        return self._methods.get((address, name)) or self._add(address, name)
+
+    def detach(self) -> list[Any]:
+        """Returns the channels, for the driver to close."""
+        if forked():
+            return []
+        with self._lock:
+            self._closed = True
+            self._methods.clear()
+            channels, self._channels = self._channels, {}
+        return list(channels.values())
+
+    def _add(self, address: Address, name: str) -> Any:
+        global _grpc_started_in
+        with self._lock:
+            if self._closed:
+                raise errors.Misuse("this client is closed")
+            _grpc_started_in = os.getpid()
+            if address not in self._channels:
+                self._channels[address] = self._open(address)
+            channel = self._channels[address]
+            kind = channel.unary_stream if name == "Watch" else channel.unary_unary
+            method = self._methods[address, name] = kind(
+                f"/snapreg.v1.RegistryService/{name}",
+                response_deserializer=getattr(registry_pb2, f"{name}Response").FromString,
+            )
+        return method
+
+    def _open(self, address: Address) -> Any:
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
+        return self._api.insecure_channel(str(address), options)
+
+
+def translated(error: Any) -> errors.Error:
+    """Our error for a `grpc.RpcError`."""
+    details = error.details() or error.code().name
+    for key, reason in error.trailing_metadata() or ():
+        if key == errors.REASON_TRAILER:
+            return errors.for_reason(reason)(details)
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.Error(f"the server is not snapreg, or is older than this client: {details}")
+    return Unreachable(details.rpartition("last error: ")[2])

@@ -1,0 +1,77 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from snapreg_server.store.session import SECOND, Clock
+from snapreg_server.testing import Server
+from tests.support import needs
+from tests.support.calls import Calls
+from tests.support.postgres import Postgres, find_binaries
+from tests.support.processes import Job
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+for name in [name for name in os.environ if name.startswith("SNAPREG_")]:
+    if not name.startswith("SNAPREG_TEST_"):
+        del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    needs.package("psycopg")
+    if not find_binaries():
+        needs.missing("PostgreSQL")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    url = postgres.new_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path}/snapreg.db"
+
+
+@pytest.fixture
+def server(database):
+    # A stall on a busy machine must not pass for an outage, and extend the leases under test.
+    with Server(database, clock=Clock(outage=60 * SECOND)) as server:
+        yield server
+
+
+@pytest.fixture
+def registry(server):
+    return server.client(run_id="job")
+
+
+@pytest.fixture
+def calls(server):
+    calls = Calls(server.address)
+    with calls.channel:
+        yield calls
+
+
+@pytest.fixture
+def job():
+    """Starts Python programs, and kills those still running at the end."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **environment):
+            process = stack.enter_context(Job(*arguments, **environment))
+            stack.callback(process.kill)
+            return process
+
+        yield start

@@ -1,0 +1,70 @@
+"""Filters and pages."""
+
+from datetime import datetime, timedelta
+
+import pytest
+
+import snapreg
+from snapreg import Snapshot
+from tests.support.calls import done, record, refused
+
+
+def test_filters(server, registry):
+    tags = {"tags": snapreg.VarLenFeatureProto(dtype=7)}
+    other = server.client(run_id="other")
+    registry.register(done("a", run_id="123"), name="train", labels={"x": "1", "y": "2"})
+    b = registry.register(record("b"), name="train", labels={"x": "1"}, volume="v")
+    registry.finalize(b.id, features=tags)
+    other.register(record("c"), name="test", labels={"x": "2"}, features=tags)
+    for reader in (other, server.client(run_id="third")):
+        reader.reuse("a")
+
+    def found(**filters):
+        return "".join(s.record.graph_hash for s in registry.list_snapshots(**filters, page_size=1))
+
+    assert found() == "cba"
+    assert [found(run_id=run) for run in ("job", "123", "other", "nobody")] == ["ba", "a", "c", ""]
+    assert [found(read_by=run) for run in ("other", "job")] == ["a", ""]
+    assert (found(graph_hash="b"), found(volume="v"), found(name="train")) == ("b", "b", "ba")
+    assert (found(state=snapreg.FINALIZED), found(state="Writing")) == ("ba", "c")
+    assert (found(labels={"x": "1"}), found(labels={"x": "1", "y": "2"})) == ("ba", "a")
+    assert (found(feature="tags"), found(pinned=True)) == ("cb", "a")
+    assert (found(since=b.created_at), found(before=b.created_at)) == ("cb", "a")
+    assert found(since=datetime.now() + timedelta(hours=1)) == ""
+    assert found(feature="tags", state="finalized", run_id="job") == "b"
+    assert (found(graph_hash="a", pinned=True), found(graph_hash="b", pinned=True)) == ("a", "")
+    assert (found(pinned=True, name="train"), found(graph_hash="a", name="test")) == ("a", "")
+
+
+def test_pages_are_stable_while_snapshots_arrive(registry):
+    first = registry.register_many(record(f"h{n}") for n in range(10))
+    seen = []
+    for snapshot in registry.list_snapshots(page_size=3):
+        seen.append(snapshot)
+        registry.register(record("late"))
+    assert seen == first[::-1]
+
+
+def test_pages_are_bounded_by_bytes(registry, calls):
+    large = snapreg.DataServiceMetadata(element_spec=bytes(250_000))
+    registry.register_many(Snapshot(record=record("h"), metadata=large) for _ in range(40))
+    page = calls.ListSnapshots()  # a default stub refuses more than 4 MB
+    assert len(page.snapshots) < 40 and page.next_page_token
+    assert len({snapshot.id for snapshot in registry.list_snapshots()}) == 40
+
+
+def test_a_token_belongs_to_its_filters(registry, calls):
+    registry.register_many([record("a"), record("b"), record("c")])
+    token = calls.ListSnapshots(run_id="job", page_size=1).next_page_token
+    assert len(calls.ListSnapshots(run_id="job", page_token=token).snapshots) == 2
+    for bad in (token, token[:-1], "nonsense", "é"):
+        with refused("INVALID_ARGUMENT", "page_token"):
+            calls.ListSnapshots(page_token=bad)
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_hundred_thousand(registry):
+    for start in range(0, 100_000, 1000):
+        registry.register_many(done(str(n)) for n in range(start, start + 1000))
+    listed = [int(s.record.graph_hash) for s in registry.list_snapshots(run_id="job")]
+    assert listed == list(reversed(range(100_000)))
