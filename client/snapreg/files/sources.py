@@ -1,0 +1,169 @@
+"""The identity of input files: their paths, sizes and modification times."""
+
+import functools
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from snapreg.errors import Unhashable
+
+StrPath = str | os.PathLike[str]
+Sources = StrPath | Iterable[StrPath]
+# For each file's full name, a text that changes when the file does.
+Stamps = dict[str, str]
+
+ABSENT = "absent"
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+# What fsspec's file systems call the time or version of a file. S3's time has whole seconds only.
+_VERSION_FIELDS = (
+    *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify"),
+    *("ETag", "etag", "generation", "blob_id"),
+)
+
+
+class Source(Protocol):
+    """Files that a dataset is made from."""
+
+    def scan(self) -> Stamps:
+        """The files as they are now."""
+
+
+def named_sources(sources: Sources) -> list[Source]:
+    """The sources that a caller named, in the caller's order."""
+    if isinstance(sources, str | bytes | os.PathLike):
+        sources = [sources]
+    try:
+        names = [os.fsdecode(source) for source in sources]
+    except TypeError as error:
+        raise Unhashable(f"sources= takes paths, glob patterns and URLs: {error}.") from None
+    if isinstance(sources, set | frozenset):
+        names.sort()
+    if "" in names:
+        raise Unhashable("sources= holds an empty path.")
+    here = os.getcwd()
+    return [
+        _Remote(name) if is_remote(name) else _Local(os.path.expanduser(local_path(name)), here)
+        for name in names
+    ]
+
+
+def is_remote(name: str) -> bool:
+    return bool(_URL.match(local_path(name)))
+
+
+def local_path(name: str) -> str:
+    return name.removeprefix("file://")
+
+
+def absolute(path: str) -> str:
+    """Like `os.path.abspath`, but right when `..` follows a symbolic link."""
+    head, parent, tail = f"/{path}/".rpartition("/../")
+    if parent:
+        path = os.path.join(os.path.realpath(f"{head}/.."[1:]), tail.lstrip("/"))
+    return os.path.abspath(path)
+
+
+def stamp_files(paths: Iterable[str]) -> Stamps:
+    """Stamp local files. One that is not there is stamped too, so that its arrival shows."""
+    real_directory = functools.cache(os.path.realpath)
+    stamps = {}
+    for path in map(absolute, paths):
+        try:
+            info = os.lstat(path)
+            if stat.S_ISLNK(info.st_mode):
+                info, place = os.stat(path), os.path.realpath(path)
+            else:
+                place = real_directory(os.path.dirname(path))
+        except (FileNotFoundError, NotADirectoryError):
+            stamps[path] = ABSENT
+            continue
+        if stat.S_ISREG(info.st_mode):
+            # With the real place, turning a link such as `latest` to another copy is a change.
+            stamps[path] = f"{info.st_size} {info.st_mtime_ns} {place}"
+        elif stat.S_ISDIR(info.st_mode):
+            stamps[path] = "directory"
+        else:
+            raise Unhashable(f"The input {path!r} is a pipe, socket or device. Copy it to a file.")
+    return stamps
+
+
+def walk(path: str) -> Iterator[str]:
+    """The files under a directory, through links, or else the path itself."""
+    if not os.path.isdir(path):
+        yield path
+        return
+    pending = [(path, frozenset[str]())]
+    while pending:
+        directory, above = pending.pop()
+        real = os.path.realpath(directory)
+        if real in above:
+            continue
+        with os.scandir(directory) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    pending.append((entry.path, above | {real}))
+                else:
+                    yield entry.path
+
+
+def _missing(name: str) -> Unhashable:
+    return Unhashable(f"The source {name!r} does not exist or matches no file.")
+
+
+@dataclass(frozen=True)
+class _Local:
+    """A file, directory or glob pattern."""
+
+    name: str
+    working_directory: str
+
+    def scan(self) -> Stamps:
+        base = self.working_directory
+        if os.path.exists(os.path.join(base, self.name)):  # even if it looks like a pattern
+            matches = [self.name]
+        elif glob.has_magic(self.name):
+            matches = glob.glob(self.name, root_dir=base, recursive=True)
+        else:
+            matches = []
+        if not matches:
+            raise _missing(os.path.join(base, self.name))
+        return stamp_files(file for match in matches for file in walk(os.path.join(base, match)))
+
+
+@dataclass(frozen=True)
+class _Remote:
+    """A file, directory or glob pattern behind an fsspec URL."""
+
+    url: str
+
+    def scan(self) -> Stamps:
+        import fsspec
+
+        try:
+            fs, path = fsspec.core.url_to_fs(self.url)
+        except (ImportError, ValueError) as error:
+            raise Unhashable(f"Cannot open the source {self.url!r}: {error}") from error
+        fs.invalidate_cache()
+        if fs.exists(path):
+            matches = {path: fs.info(path)}
+        elif not (matches := fs.glob(path, detail=True)):
+            raise _missing(self.url)
+        files: dict[str, dict[str, Any]] = {}
+        for name, info in matches.items():
+            files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
+        return {fs.unstrip_protocol(name): self._stamp(info) for name, info in files.items()}
+
+    def _stamp(self, info: dict[str, Any]) -> str:
+        # A store that only ever replaces files whole may keep just their creation time.
+        fields = [field for field in _VERSION_FIELDS if info.get(field)] or ["created"]
+        if not info.get(fields[0]):
+            raise Unhashable(
+                f"The source {self.url!r} has no modification time, so a change would go unseen. "
+                "Copy it to storage that has one."
+            )
+        # The URL holds the host, which some file systems leave out of their names.
+        return " ".join(map(str, [info["size"], *(info[field] for field in fields), self.url]))
