@@ -1,0 +1,76 @@
+"""Why a job built a snapshot instead of reusing an earlier one of the same name."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from snapreg import limits
+from snapreg.v1 import resources_pb2 as pb
+
+PART_LABEL = "part"  # the parts of one dataset share a name, and this label holds their index
+
+_WORDS = {
+    "graph": "the graph",
+    "element_spec": "the element spec",
+    "version": "the version",
+    "input_files": "the input files",
+    "parameters": "the parameters",
+}
+_FATES = {
+    pb.SNAPSHOT_STATE_WRITING: "has not finished",
+    pb.SNAPSHOT_STATE_ABANDONED: "was abandoned",
+    pb.SNAPSHOT_STATE_INVALID: "was invalidated",
+    pb.SNAPSHOT_STATE_DELETED: "was deleted",
+}
+
+
+def part_labels(snapshot: pb.Snapshot) -> dict[str, str]:
+    """The label filter that narrows a list of its name to the same part."""
+    return {PART_LABEL: snapshot.labels[PART_LABEL]} if PART_LABEL in snapshot.labels else {}
+
+
+def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Snapshot | None:
+    """The earlier snapshot that best explains a miss, among the first 1,000 given, newest first.
+
+    One that finished beats one that did not, since only that could have been reused. Next, one
+    with the same graph hash beats the rest, and then the newest wins.
+    """
+    if not snapshot.name:
+        return None
+    comparable = (
+        other
+        for other in islice(of_its_name, limits.BATCH)
+        if other.created_at < snapshot.created_at and part_labels(other) == part_labels(snapshot)
+    )
+    return max(
+        comparable,
+        key=lambda other: (
+            other.record.finalized,
+            other.record.graph_hash == snapshot.record.graph_hash,
+            other.created_at,
+        ),
+        default=None,
+    )
+
+
+def differences(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
+    """The names of the ingredients that differ; none if either snapshot recorded none."""
+    new, old = snapshot.ingredients, earlier.ingredients
+    if not new or not old:
+        return []
+    names = [*_WORDS, *sorted({*new, *old} - _WORDS.keys())]
+    return [name for name in names if new.get(name) != old.get(name)]
+
+
+def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
+    """One sentence. It may hold users' text, so print it through `display.printable`."""
+    if snapshot.record.graph_hash == earlier.record.graph_hash:
+        if snapshot.volume != earlier.volume:
+            return "Nothing changed, but the earlier snapshot is on another volume."
+        if fate := _FATES.get(earlier.state):
+            return f"Nothing changed, but the earlier snapshot {fate}."
+        return "Nothing changed: both snapshots have the same key."
+    words = [_WORDS.get(name, f'"{name}"') for name in differences(snapshot, earlier)]
+    if not words:
+        return "The graph hash changed, and no recorded ingredient says why."
+    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return f"{listed[0].upper()}{listed[1:]} changed."
