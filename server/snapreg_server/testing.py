@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Server:
-    """Use it as a context manager. It listens on a free loopback port.
+    """Use it as a context manager. It listens on free loopback ports.
 
     Without `database` it uses a temporary SQLite file. `settings` are those of `serve`.
     """
@@ -31,7 +31,8 @@ class Server:
         if database is None:
             database = f"{self._cleanup.enter_context(tempfile.TemporaryDirectory())}/snapreg.db"
         self.clock = clock or Clock()
-        self.settings = Settings(database, **{"listen": Address("127.0.0.1", 0), **settings})
+        free = Address("127.0.0.1", 0)
+        self.settings = Settings(database, **{"listen": free, "http": free, **settings})
         self._serving = AsyncExitStack()
         self._loop = asyncio.new_event_loop()
 
@@ -54,15 +55,21 @@ class Server:
     def address(self) -> str:
         return str(self.running.address)
 
+    @property
+    def http_address(self) -> str:
+        return str(self.running.http_address)
+
     def client(self, **options: Any) -> snapreg.Client:
         """A client of this server, closed along with it."""
         return self._cleanup.enter_context(snapreg.Client(self.address, **options))
 
     def start(self) -> None:
-        """After `stop`, serves again with the same database and address."""
+        """After `stop`, serves again with the same database and addresses."""
         serving = running(self.settings, self.clock)
         self.running = self._run(self._serving.enter_async_context(serving))
-        self.settings = replace(self.settings, listen=self.running.address)
+        self.settings = replace(
+            self.settings, listen=self.running.address, http=self.running.http_address
+        )
 
     def stop(self) -> None:
         self._run(self._serving.aclose())

@@ -1,0 +1,1 @@
+"""The HTTP edge: the dashboard, metrics and health."""
