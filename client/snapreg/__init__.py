@@ -22,6 +22,8 @@ from snapreg.errors import (
     Unstorable,
     WrongState,
 )
+from snapreg.files.keys import make_key
+from snapreg.files.progress import report_progress
 from snapreg.v1.resources_pb2 import (
     Cursor,
     Execution,
@@ -93,4 +95,6 @@ __all__ = [
     "VarLenFeatureProto",
     "Watch",
     "WrongState",
+    "make_key",
+    "report_progress",
 ]

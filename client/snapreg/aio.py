@@ -14,6 +14,7 @@ from snapreg.core.operations import Operations
 from snapreg.core.settings import Settings
 from snapreg.core.steps import Plan
 from snapreg.core.streams import Pages
+from snapreg.files.materialize import materialize, materialize_many
 from snapreg.v1.resources_pb2 import Snapshot
 
 __all__ = ["Claim", "Client", "Watch"]
@@ -131,6 +132,8 @@ class Client(BaseClient):
     report_memory = _awaitable(Operations.report_memory)
     get_run = _awaitable(Operations.get_run)
     list_runs = _paged(Operations.list_runs)
+    materialize = _awaitable(materialize)
+    materialize_many = _awaitable(materialize_many)
 
     def _open(self, settings: Settings) -> None:
         self._core = Operations(settings)

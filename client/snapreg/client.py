@@ -12,6 +12,7 @@ from snapreg.core.operations import Operations
 from snapreg.core.settings import Settings
 from snapreg.core.steps import Plan
 from snapreg.core.streams import Pages
+from snapreg.files.materialize import materialize, materialize_many
 from snapreg.v1.resources_pb2 import Snapshot
 
 P = ParamSpec("P")
@@ -19,7 +20,7 @@ T = TypeVar("T")
 Core = TypeVar("Core")
 
 
-def _blocking(
+def blocking(
     plan: Callable[Concatenate[Core, P], Plan[T]],
 ) -> Callable[Concatenate[Face[Core], P], T]:
     @wraps(plan)
@@ -55,8 +56,8 @@ def _opening(
 class Claim(BaseClaim):
     """Use it in `with`: leaving without `finalize` aborts a granted claim."""
 
-    finalize = _blocking(Attempt.finalize)
-    abort = _blocking(Attempt.abort)
+    finalize = blocking(Attempt.finalize)
+    abort = blocking(Attempt.abort)
 
     def __enter__(self) -> Claim:
         return self
@@ -87,25 +88,27 @@ class Watch(BaseWatch):
 class Client(BaseClient):
     """A job's connection to the registry. Threads may share it, and it can be pickled."""
 
-    register = _blocking(Operations.register)
-    register_many = _blocking(Operations.register_many)
-    finalize = _blocking(Operations.finalize)
-    lookup = _blocking(Operations.lookup)
-    lookup_many = _blocking(Operations.lookup_many)
-    get_snapshot = _blocking(Operations.get_snapshot)
+    register = blocking(Operations.register)
+    register_many = blocking(Operations.register_many)
+    finalize = blocking(Operations.finalize)
+    lookup = blocking(Operations.lookup)
+    lookup_many = blocking(Operations.lookup_many)
+    get_snapshot = blocking(Operations.get_snapshot)
     list_snapshots = _paged(Operations.list_snapshots)
     claim = _opening(Operations.claim, Claim)
-    reuse = _blocking(Operations.reuse)
-    abort = _blocking(Operations.abort)
-    invalidate = _blocking(Operations.invalidate)
-    delete = _blocking(Operations.delete)
+    reuse = blocking(Operations.reuse)
+    abort = blocking(Operations.abort)
+    invalidate = blocking(Operations.invalidate)
+    delete = blocking(Operations.delete)
     watch = _opening(Operations.watch, Watch)
-    put_handles = _blocking(Operations.put_handles)
+    put_handles = blocking(Operations.put_handles)
     list_handles = _paged(Operations.list_handles)
-    report_memory = _blocking(Operations.report_memory)
-    get_run = _blocking(Operations.get_run)
+    report_memory = blocking(Operations.report_memory)
+    get_run = blocking(Operations.get_run)
     list_runs = _paged(Operations.list_runs)
-    close = _blocking(Operations.close)
+    materialize = blocking(materialize)
+    materialize_many = blocking(materialize_many)
+    close = blocking(Operations.close)
 
     def _open(self, settings: Settings) -> None:
         self._core = Operations(settings)

@@ -70,8 +70,10 @@ class Attempt:
             response = yield from finalize(
                 self._link, self._own_id, num_elements, record, timeout, contents
             )
-        except NotFound as error:
-            raise LeaseLost(f"the registry has lost this claim, as in a restore: {error}") from None
+        except (LeaseLost, NotFound) as error:  # a restored registry may not know the claim
+            if self._hold:
+                self._hold.lost = True
+            raise LeaseLost(str(error)) from None
         self.snapshot = response.winner if response.HasField("winner") else response.snapshot
         self._hold = None
         self._execution.pinned(self.snapshot.id, self._id)
@@ -118,20 +120,21 @@ def acquire(
     request: rpc.ClaimSnapshotRequest,
     timeout: float | None,
     on_wait: Callable[[Snapshot], None] | None = None,
+    patience: float | None = None,
 ) -> Plan[Attempt]:
-    if timeout is not None and not timeout >= 0:
-        raise InvalidArgument("timeout: must be None, or zero or more seconds")
+    """`patience` bounds an outage. Without it, only a wait sits out a long one."""
+    check_timeout(timeout)
     key, owner = (request.graph_hash, request.volume), _caller()
     if not request.reuse_only and execution.holds(key, owner):
         raise Misuse(f"this thread or task already holds {key[0]!r}, and would wait for itself")
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     claim_id = request.claim_id = new_id()
     longest_wait = _WATCHED_WAIT_SECONDS if on_wait else _WAIT_SECONDS
-    patience = link.settings.timeout
+    bearable = patience
 
     def ask(execution_id: str) -> Plan[rpc.ClaimSnapshotResponse]:
         request.execution_id = execution_id
-        return link.call("ClaimSnapshot", request, patience=patience, wait=request.wait_seconds)
+        return link.call("ClaimSnapshot", request, patience=bearable, wait=request.wait_seconds)
 
     try:
         # The first call does not wait, so that the holder is known before any outage.
@@ -141,7 +144,7 @@ def acquire(
                 on_wait(response.snapshot)
             left = max(0, deadline - time.monotonic())
             request.wait_seconds = min(left, longest_wait)
-            patience = min(left + 1, LONG_PATIENCE)
+            bearable = min(left + 1, patience or LONG_PATIENCE)
             response = yield from execution.within(ask)
         snapshot, hold = response.snapshot, None
         if response.outcome == rpc.CLAIM_OUTCOME_GRANTED:
@@ -159,6 +162,11 @@ def acquire(
         raise NotFound(f"no finalized snapshot has the graph hash {key[0]!r}")
     execution.give_up(claim_id, "the job stopped waiting")  # a lost attempt may still be waiting
     raise Busy(f"{key[0]!r} is still being written by {writer_of(snapshot)}", snapshot)
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidArgument("timeout: must be None, or zero or more seconds")
 
 
 def writer_of(snapshot: Snapshot) -> str:

@@ -51,6 +51,7 @@ class Execution:
         self._epoch = ""
         self._holds: dict[str, Hold] = {}
         self._given_up: dict[str, str] = {}  # claim id to reason, until acknowledged
+        self._released: set[str] = set()  # claims once held, which a restore could bring back
         self._pins: set[str] = set()
         self._missing_pins: set[str] = set()
         self._news = False  # progress that the server has not been told of
@@ -89,16 +90,26 @@ class Execution:
     def pinned(self, snapshot_id: str, claim_id: str) -> None:
         """Notes that a claim ended well, with a pin."""
         with self._lock:
-            self._holds.pop(claim_id, None)
+            self._release(claim_id)
             self._pins.add(snapshot_id)
+
+    def pin_later(self, snapshot_id: str) -> None:
+        """Has the next heartbeat that gets through pin it."""
+        with self._lock:
+            self._pins.add(snapshot_id)
+            self._missing_pins.add(snapshot_id)
 
     def give_up(self, claim_id: str, reason: str) -> None:
         """Needs no I/O, so it is safe anywhere; heartbeats carry it until it is acknowledged."""
         text = reason.replace("\0", " ").encode(errors="replace")[: limits.TEXT_BYTES]
         with self._lock:
-            self._holds.pop(claim_id, None)
+            self._release(claim_id)
             self._given_up[claim_id] = text.decode(errors="ignore")
         self._wake.set()
+
+    def _release(self, claim_id: str) -> None:
+        if self._holds.pop(claim_id, None):
+            self._released.add(claim_id)
 
     def flush(self) -> Plan[None]:
         """Tries to tell the server now of claims that were given up."""
@@ -174,6 +185,7 @@ class Execution:
                 hold.lost = True
         if response.epoch != self._epoch:
             self._epoch, self._missing_pins = response.epoch, set(self._pins)
+            self._given_up.update(dict.fromkeys(self._released, "it had ended before a restore"))
         if self._given_up or self._missing_pins:
             self._wake.set()
 

@@ -1,0 +1,56 @@
+"""`materialize`: one job builds a dataset's files, and the others reuse them."""
+
+from collections.abc import Callable, Mapping
+
+from snapreg.core.operations import Operations
+from snapreg.core.steps import Plan
+from snapreg.files.building import Recipe
+from snapreg.files.gathering import OnUnavailable, gather
+from snapreg.files.roots import open_root
+from snapreg.files.sources import StrPath
+
+
+def materialize(
+    ops: Operations,
+    key: str,
+    root: StrPath,
+    build: Callable[[str], object],
+    *,
+    name: str = "",
+    labels: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    on_unavailable: OnUnavailable = "raise",
+) -> Plan[str]:
+    """The directory that holds `key`'s files. Of the jobs that ask, one runs `build(directory)`.
+
+    `root` is a path or an fsspec URL. `timeout` bounds the wait for other jobs, not the build.
+    With `on_unavailable="compute"`, a job that cannot reach the registry builds its own copy.
+    """
+    where = open_root(root)
+    recipe = Recipe(key, build, name, labels or {})
+    (snapshot,) = yield from gather(ops, where, [recipe], timeout, on_unavailable)
+    return where.locate(snapshot.path)
+
+
+def materialize_many(
+    ops: Operations,
+    builds: Mapping[str, Callable[[str], object]],
+    root: StrPath,
+    *,
+    name: str = "",
+    labels: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    on_unavailable: OnUnavailable = "raise",
+) -> Plan[dict[str, str]]:
+    """`materialize` for each key. Jobs divide the missing keys among themselves."""
+    where = open_root(root)
+    recipes = [
+        Recipe(key, build, name, part_labels(labels, index))
+        for index, (key, build) in enumerate(builds.items())
+    ]
+    snapshots = yield from gather(ops, where, recipes, timeout, on_unavailable)
+    return {key: where.locate(s.path) for key, s in zip(builds, snapshots, strict=True)}
+
+
+def part_labels(labels: Mapping[str, str] | None, index: int) -> dict[str, str]:
+    return {"part": str(index), **(labels or {})}

@@ -1,0 +1,53 @@
+"""Checks a snapshot's files before a job trusts them."""
+
+import socket
+import time
+
+from snapreg.core.operations import Operations
+from snapreg.core.steps import Plan, Sleep, work
+from snapreg.errors import Damaged, Error, NotFound
+from snapreg.files import layout
+from snapreg.files.roots import Root
+from snapreg.v1.resources_pb2 import Snapshot
+
+# How long after a finalize its files may still be out of sight. NFS clients cache for a minute.
+GRACE_SECONDS = 60.0
+SAME_HOST_GRACE_SECONDS = 3.0
+
+
+def damage(root: Root, snapshot: Snapshot) -> str | None:
+    """What is wrong with a snapshot that came with its file list, if anything."""
+    if not snapshot.files and layout.is_ours(snapshot):
+        described = root.exists(f"{layout.directory_of(snapshot)}/{layout.DESCRIPTION}")
+        return None if described else "its directory is missing"
+    return root.damage(snapshot.path, snapshot.files)
+
+
+def checked(ops: Operations, root: Root, snapshot: Snapshot) -> Plan[str | None]:
+    """Invalidates a snapshot that has just been pinned if it is damaged, and says how it is."""
+    if not snapshot.path:
+        raise Error(f"snapshot {snapshot.id} was registered with no path under {root.uri}")
+    same_host = snapshot.writer.host in ("", socket.gethostname())
+    age = (snapshot.used_at - snapshot.finalized_at) / 1e6  # both by the server's clock
+    patience = time.monotonic() + (SAME_HOST_GRACE_SECONDS if same_host else GRACE_SECONDS) - age
+    while (problem := (yield from work(damage, root, snapshot))) and time.monotonic() < patience:
+        yield Sleep(0.25)
+    if problem is None:
+        yield from work(layout.mark, root, snapshot)  # its writer may have died before marking it
+    elif (yield from work(root.volume)) != snapshot.volume:
+        raise Damaged(f"{root.uri} was emptied or unmounted while this job was using it")
+    else:
+        yield from work(layout.unmark, snapshot, root)
+        yield from ops.invalidate(snapshot.id, problem[:250])
+    return problem
+
+
+def existing(ops: Operations, root: Root, graph_hash: str) -> Plan[Snapshot]:
+    """Pins and checks a snapshot that this job could not rebuild."""
+    volume = yield from work(root.volume)
+    if volume is None:
+        raise NotFound(f"{root.uri} holds no snapshots")
+    snapshot = yield from ops.reuse(graph_hash, volume=volume, files=True)
+    if problem := (yield from checked(ops, root, snapshot)):
+        raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
+    return snapshot
