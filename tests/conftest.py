@@ -1,4 +1,5 @@
 import os
+import secrets
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,7 @@ from tests.support import needs
 from tests.support.calls import Calls
 from tests.support.postgres import Postgres, find_binaries
 from tests.support.processes import Job
+from tests.support.s3 import moto_bucket
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -62,6 +64,20 @@ def calls(server):
     calls = Calls(server.address)
     with calls.channel:
         yield calls
+
+
+@pytest.fixture(scope="session")
+def s3_bucket():
+    with moto_bucket() as url:
+        yield url
+
+
+@pytest.fixture(params=["disk", "s3"])
+def root(request, tmp_path):
+    """An unused root of each kind."""
+    if request.param == "s3":
+        return f"{request.getfixturevalue('s3_bucket')}/{secrets.token_hex(4)}"
+    return str(tmp_path / "root")
 
 
 @pytest.fixture
