@@ -1,6 +1,7 @@
 """Everything that differs between SQLite and PostgreSQL."""
 
 import json
+import re
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,8 @@ from snapreg_server.errors import SetupError
 
 Connection = Any  # a DB-API connection in autocommit mode; the two drivers share no type
 
+_FORMS = "give sqlite:///FILE or postgresql://USER@HOST/NAME"
+
 
 class Dialect(ABC):
     """One database: how to reach it, and how to say the few things that SQL leaves open."""
@@ -51,6 +54,10 @@ class Dialect(ABC):
     def reserve(self) -> AbstractContextManager[None]:
         """Keeps other servers out, where only one may use the database."""
         return nullcontext()
+
+    @abstractmethod
+    def evict_frozen(self, connection: Connection) -> None:
+        """Takes the write lock from a replica that has stopped while holding it."""
 
     @abstractmethod
     def announce(self, connection: Connection, revision: int) -> None:
@@ -100,10 +107,10 @@ class Sqlite(Dialect):
 
     @contextmanager
     def reserve(self) -> Iterator[None]:
-        if not self.path.parent.is_dir():
-            raise SetupError(f"cannot open {self}: its directory does not exist")
-        self.check()
         try:
+            if not self.path.parent.is_dir():
+                raise SetupError(f"cannot open {self}: its directory does not exist")
+            self.check()
             lock = filelock.FileLock(f"{self.path}-lock", thread_local=False).acquire(timeout=0)
         except filelock.Timeout:
             raise SetupError(
@@ -124,10 +131,15 @@ class Sqlite(Dialect):
                 # A crash in mid-checkpoint leaves a main file that only its WAL makes whole.
                 connection.execute("PRAGMA writable_schema = ON")
                 (owner,) = connection.execute("PRAGMA application_id").fetchone()
+        except sqlite3.OperationalError as error:
+            raise SetupError(f"cannot open {self}: {error}") from None
         except sqlite3.DatabaseError as error:
             raise SetupError(f"{self} is not a snapreg database ({error})") from None
         if owner != self.APPLICATION_ID:
             raise SetupError(f"{self} is not a snapreg database: another program made it")
+
+    def evict_frozen(self, connection: Connection) -> None:
+        """A file has one server, so there is nobody to evict."""
 
     def announce(self, connection: Connection, revision: int) -> None:
         """A file has one server, so there is nobody to tell."""
@@ -140,9 +152,14 @@ class Postgres(Dialect):
     compiler = postgresql.dialect()  # type: ignore[no-untyped-call]
     in_process = False
     begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
-    lock_schema = (
-        f"SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({Sqlite.APPLICATION_ID})"
-    )
+    lock_schema = f"""
+        SET LOCAL lock_timeout = 0;
+        SET LOCAL idle_in_transaction_session_timeout = '60s';
+        SET LOCAL application_name = 'snapreg maintenance';
+        SELECT pg_advisory_xact_lock({Sqlite.APPLICATION_ID})
+    """
+
+    FROZEN_MS = 5000  # a replica that is silent this long in mid-transaction loses the write lock
 
     _NETWORK = (
         ("connect_timeout", "5"),
@@ -150,19 +167,24 @@ class Postgres(Dialect):
         ("keepalives_interval", "2"),
         ("tcp_user_timeout", "15000"),
         ("target_session_attrs", "read-write"),  # a standby could give stale answers
-        ("application_name", "snapreg"),
     )
     _SETTINGS = """
         SET synchronous_commit = on;
-        -- A frozen replica must not keep the write lock from the others.
-        SET idle_in_transaction_session_timeout = '5s';
-        SET lock_timeout = '8s';
+        SET idle_in_transaction_session_timeout = {frozen};
+        SET lock_timeout = {waited};
         -- Every statement is written for an index, whatever a young table's statistics say.
         SET enable_seqscan = off;
         SET enable_bitmapscan = off;
         SET enable_hashjoin = off;
         SET enable_mergejoin = off;
         SET jit = off;
+    """
+    # The idle timeout does not run while a client is part way through sending or receiving.
+    _EVICT = """
+        SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        WHERE datname = current_database() AND usename = session_user
+            AND application_name = 'snapreg' AND backend_xid IS NOT NULL
+            AND wait_event_type = 'Client' AND state_change < now() - %s * interval '1 ms'
     """
 
     def __init__(self, url: URL) -> None:
@@ -172,6 +194,9 @@ class Postgres(Dialect):
             raise SetupError("PostgreSQL needs the `postgres` extra: snapreg[postgres]") from None
         self._psycopg = psycopg
         self.url = url.set(drivername="postgresql+psycopg")
+        _, given = self.compiler.create_connect_args(self.url)  # type: ignore[no-untyped-call]
+        fixed = {"client_encoding": "utf8", "application_name": "snapreg"}
+        self._options: dict[str, Any] = {**dict(self._NETWORK), **given, **fixed}
         self.outages = (
             psycopg.OperationalError,
             psycopg.InterfaceError,
@@ -184,14 +209,22 @@ class Postgres(Dialect):
         return self.url.set(drivername="postgresql", query={}).render_as_string()
 
     def connect(self, *, writer: bool) -> Connection:
-        _, given = self.compiler.create_connect_args(self.url)  # type: ignore[no-untyped-call]
-        options: dict[str, Any] = {**dict(self._NETWORK), **given, "client_encoding": "utf8"}
-        connection = self._psycopg.connect(autocommit=True, **options)
-        connection.execute(self._SETTINGS)
+        connection = self._psycopg.connect(autocommit=True, **self._options)
+        if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
+            connection.close()
+            raise SetupError(
+                f"{self} has the encoding {encoding}, and snapreg needs UTF8. Make a database "
+                "with `createdb --encoding=UTF8 --template=template0`."
+            )
+        frozen = self.FROZEN_MS
+        connection.execute(self._SETTINGS.format(frozen=frozen, waited=frozen + 1000))
         return connection
 
     def values(self, values: Sequence[str]) -> object:
         return list(values)
+
+    def evict_frozen(self, connection: Connection) -> None:
+        connection.execute(self._EVICT, [self.FROZEN_MS])
 
     def announce(self, connection: Connection, revision: int) -> None:
         connection.execute("SELECT pg_notify('snapreg', %s)", [str(revision)])
@@ -207,19 +240,20 @@ class Postgres(Dialect):
 def dialect_for(database: str) -> Dialect:
     """Reads a database URL, or the path of a SQLite file."""
     database = database.strip()
+    # No message quotes it, since it may hold a password.
+    is_url = re.search(r"://|^(postgres\w*|sqlite):|(^|\s)(host|dbname|password)=", database, re.I)
     try:
-        url = make_url(database) if "://" in database else URL.create("sqlite", database=database)
+        url = make_url(database) if is_url else URL.create("sqlite", database=database)
+        match url.get_backend_name().lower():
+            case "postgres" | "postgresql":
+                if re.search(r"://[^:/]*:[^@]*@.*@", database):
+                    raise SetupError("the database URL is malformed: write @ in a password as %40")
+                return Postgres(url)
+            case "sqlite" if not url.host and url.database and url.database != ":memory:":
+                return Sqlite(Path(url.database))
     except (ArgumentError, ValueError):
-        # Not quoted, since it may hold a password.
-        raise SetupError("the database URL is malformed") from None
-    match url.get_backend_name().lower():
-        case "postgres" | "postgresql":
-            if "@" in (url.host or ""):
-                raise SetupError("the database URL is malformed: write @ in a password as %40")
-            return Postgres(url)
-        case "sqlite" if url.database and url.database != ":memory:":
-            return Sqlite(Path(url.database))
-    raise SetupError("the database must be sqlite:///FILE or postgresql://USER@HOST/NAME")
+        raise SetupError(f"the database URL is malformed: {_FORMS}") from None
+    raise SetupError(f"the database is of a kind that snapreg cannot use: {_FORMS}")
 
 
 class Now(FunctionElement[int]):

@@ -1,7 +1,10 @@
 """Creates and upgrades the schema, through Alembic alone."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
@@ -12,8 +15,13 @@ from sqlalchemy.exc import DBAPIError
 
 from snapreg_migrations import VERSION_TABLE
 from snapreg_server.errors import SetupError
-from snapreg_server.store.dialects import Dialect
+from snapreg_server.store import copies
+from snapreg_server.store.dialects import Dialect, Sqlite
 from snapreg_server.store.tables import metadata
+
+log = logging.getLogger("snapreg.server")
+
+MIGRATIONS = "snapreg_migrations:."
 
 
 @contextmanager
@@ -38,23 +46,61 @@ def locked(dialect: Dialect) -> Iterator[Connection]:
 
 def upgrade(dialect: Dialect) -> str:
     """Brings the database to this version's schema, and returns that schema's revision."""
-    config = Config()
-    config.set_main_option("script_location", "snapreg_migrations:.")
-    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    newest = _revisions()[0]
     with locked(dialect) as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        current = context.get_current_revision()
-        if current is None:
-            if taken := metadata.tables.keys() & inspect(connection).get_table_names():
-                raise SetupError(
-                    f"{dialect} is not a snapreg database: it has its own table {min(taken)!r}"
-                )
-        elif current not in known:
+        current = revision_of(connection, dialect)
+        if current == newest:
+            return newest
+        if current and isinstance(dialect, Sqlite):
+            with _backed_up(dialect, current):
+                migrate(connection)
+        else:
+            migrate(connection)
+    return newest
+
+
+def revision_of(connection: Connection, name: object) -> str | None:
+    """None if it has no schema yet. Refuses a database that this version cannot upgrade."""
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    current = context.get_current_revision()
+    if current is None:
+        if taken := metadata.tables.keys() & inspect(connection).get_table_names():
             raise SetupError(
-                f"{dialect} has schema {current}, from a newer snapreg than this one "
-                f"(schema {known[0]}). Upgrade snapreg."
+                f"{name} is not a snapreg database: it has its own table {min(taken)!r}"
             )
-        if current != known[0]:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-    return known[0]
+    elif current not in (known := _revisions()):
+        raise SetupError(
+            f"{name} has schema {current}, from a newer snapreg than this one "
+            f"(schema {known[0]}). Upgrade snapreg."
+        )
+    return current
+
+
+def migrate(connection: Connection) -> None:
+    """Runs the revisions that are due, on a `locked` connection."""
+    config = _config()
+    config.attributes["connection"] = connection
+    command.upgrade(config, "head")
+
+
+@contextmanager
+def _backed_up(dialect: Sqlite, revision: str) -> Iterator[None]:
+    backup = Path(f"{dialect}.schema-{revision}.{datetime.now(timezone.utc):%Y%m%dT%H%M%SZ}.bak")
+    copies.back_up(dialect, backup)
+    try:
+        yield
+    except Exception:
+        backup.unlink()  # the upgrade is rolled back, and repeated starts must not fill the disk
+        raise
+    log.info("the database as it was before this upgrade is in %s", backup)
+
+
+def _revisions() -> list[str]:
+    """Newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+
+
+def _config() -> Config:
+    config = Config()
+    config.set_main_option("script_location", MIGRATIONS)
+    return config

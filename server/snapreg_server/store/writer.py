@@ -37,7 +37,7 @@ class Writer:
         self._ordinary: deque[_Job] = deque()
         self._draining: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "snapreg-writer")
-        self._tx: Transaction | None = Transaction(dialect, clock)
+        self._tx: Transaction | None = None
 
     def submit(
         self, mutation: Callable[[Transaction], T], *, urgent: bool, heavy: bool
@@ -131,6 +131,7 @@ class Writer:
             return
         try:
             self._tx.rollback()
+            self._dialect.evict_frozen(self._tx.connection)
         except Exception:
             with suppress(Exception):
                 self._tx.close()
