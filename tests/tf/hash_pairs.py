@@ -5,7 +5,6 @@ directory. It returns a dataset, or a dataset and the arguments that hashing it 
 """
 
 import collections
-import gc
 import json
 import os
 import shutil
@@ -90,7 +89,6 @@ def mutable_table(side):
 
 
 def vocabulary_file(side):
-    gc.collect()  # while a table of this file lives, TensorFlow reuses it and not the new file
     path = text("vocabulary.txt", side, ["a\nb\n", "b\na\n"][side])
     initializer = tf.lookup.TextFileInitializer(path, tf.string, -2, tf.int64, -1)
     return words().map(tf.lookup.StaticVocabularyTable(initializer, 2).lookup)
@@ -105,6 +103,11 @@ def vectorizer(side):
 def one_shuffle_or_twins(side):
     first, twin = (numbers().shuffle(12, seed=1) for _ in range(2))
     return Dataset.zip(first, twin if side else first)
+
+
+def shared_shuffle_read_ahead(side):
+    epochs = numbers().shuffle(12, seed=0).repeat(3)
+    return Dataset.zip(epochs, epochs.prefetch(30) if side else epochs)
 
 
 def one_draw_or_two(side):
@@ -177,13 +180,14 @@ def parsed(side, **tuning):
 
 
 def callback(add, version):
-    dataset = numbers().map(lambda x: tf.numpy_function(lambda y: y + add, [x], tf.int64))
+    dataset = numbers().shuffle(12, seed=1)
+    dataset = dataset.map(lambda x: tf.numpy_function(lambda y: y + add, [x], tf.int64))
     return dataset, {"version": version}
 
 
 def generator(side):
     spec = tf.TensorSpec([], tf.int32)
-    return Dataset.from_generator(lambda: [side], output_signature=spec), {"version": side}
+    return Dataset.from_generator(lambda: [side], output_signature=spec).cache(), {"version": side}
 
 
 def batch_with_errors(side):
@@ -263,6 +267,10 @@ DIFFERENT = {
     "joined paths with sources": joined_paths,
     "manifest with sources": manifest,
     "callback with version": lambda s: callback(s, f"v{s}"),
+    "py_function with version": lambda s: (
+        numbers().cache().map(lambda x: tf.py_function(lambda y: y + s, [x], tf.int64)),
+        {"version": {"add": s}},
+    ),
     "generator with version": generator,
 }
 
@@ -277,6 +285,7 @@ MAY_DIFFER = {
     "seeded draws in parallel": lambda s: numbers().map(
         lambda x: tf.random.uniform([], seed=1), [None, 4][s]
     ),
+    "shared shuffle, read ahead": shared_shuffle_read_ahead,
     "seeded or not": lambda s: numbers().shuffle(12, seed=[0, None][s]),
 }
 

@@ -39,7 +39,7 @@ def random_pipeline(seed, *, tuning=None, mutation=None):
     for stage, (a, b) in zip(stages, params, strict=True):
         knobs = {}
         if tuning is not None:
-            calls = tuner.choice([None, 1, 3, tf.data.AUTOTUNE])
+            calls = tuner.choice([None, 1, 2, tf.data.AUTOTUNE])
             knobs = {"num_parallel_calls": calls, "name": f"stage{tuner.randrange(99)}"}
         dataset = stage(dataset, a, b, knobs)
         if tuning is not None and tuner.random() < 0.4:
@@ -59,7 +59,7 @@ def _look_up(ds, a, b, knobs):
 
 
 def _interleave(ds, a, b, knobs):
-    return ds.interleave(lambda x: Dataset.range(x, x + x % 3 + 1), a, b, **knobs)
+    return ds.interleave(lambda x: Dataset.range(x, x + x % 3 + 1), a + 1, b, **knobs)
 
 
 def _branch(ds, a, b, knobs):

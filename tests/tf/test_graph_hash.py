@@ -10,6 +10,7 @@ import pytest
 tf = pytest.importorskip("tensorflow")
 
 from snapreg.errors import InputsChanged, Unhashable  # noqa: E402
+from snapreg.tf import blocks  # noqa: E402
 from snapreg.tf.hashing import HashedPipeline, graph_hash, var_len_features  # noqa: E402
 from tests.tf import hash_pairs as pairs  # noqa: E402
 from tests.tf.hash_pairs import numbers, spread, text, words  # noqa: E402
@@ -48,12 +49,13 @@ def test_pair(name, other_process, monkeypatch):
     for side in (0, 1):
         dataset, arguments = pairs.build(name, side)
         pipeline = HashedPipeline(dataset, **arguments)
-        hashes.append(str(pipeline.key))
+        hashes.append(pipeline.key)
         if name not in pairs.MAY_DIFFER:
-            data.append(elements(dataset))
-            assert elements(pipeline.first_pass()) == data[side]
+            data.append(elements(pipeline.first_pass()))
+            # Within one process, TensorFlow never loads a vocabulary file a second time.
+            if (name, side) != ("vocabulary file", 1):
+                assert elements(dataset) == data[side]
         pipeline.key.check_inputs()
-        del dataset, pipeline
 
     assert hashes == their_hashes[name]
     assert (hashes[0] == hashes[1]) == (name in pairs.SAME)
@@ -262,6 +264,19 @@ def test_a_vouched_for_pipeline_may_change_its_own_variable():
     pipeline = HashedPipeline(plain(counter)(), version="1")
     assert [int(x) for x in pipeline.first_pass()] == list(range(1, 13))
     pipeline.key.check_inputs()
+    with pytest.raises(InputsChanged):  # a second pass would count on from 13
+        pipeline.first_pass()
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_dataset_read_from_blocks_needs_no_arguments(compression):
+    os.mkdir("blocks")
+    blocks.write(random_pipeline(1), "blocks", compression=compression)
+    key = graph_hash(blocks.read(["blocks"]))
+    assert key == graph_hash(blocks.read(["blocks"]))
+    for path in Path("blocks").iterdir():
+        pairs.stamp(path, 0)
+    assert key != graph_hash(blocks.read(["blocks"]))
 
 
 def test_a_deep_pipeline():

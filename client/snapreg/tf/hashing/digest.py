@@ -170,7 +170,8 @@ def _shares_a_shuffle(graph: Graph) -> bool:
     names = [
         handle_name(node.inputs["seed_generator"][0].node)
         for node in graph.main.nodes
-        if "seed_generator" in node.inputs and node.constant("seed2") != [0]
+        if "seed_generator" in node.inputs
+        and (node.constant("seed"), node.constant("seed2")) != ([0], [0])
     ]
     return len(set(names)) < len(names)
 

@@ -108,7 +108,6 @@ def serialize(variant: tf.Tensor) -> Any:
         serialized = tf.raw_ops.DatasetToGraphV2(
             input_dataset=variant,
             external_state_policy=_IGNORE_EXTERNAL_STATE,
-            strip_device_assignment=True,
         ).numpy()
         proto = tf.compat.v1.GraphDef.FromString(serialized)
     except tf.errors.OpError as error:

@@ -42,16 +42,16 @@ class HashedPipeline:
         self._digest = graph_digest(graph)
         # The graph does not say which stages share a resource, so one that is written to can be
         # neither copied nor expected to stay the same. `version` has vouched for it.
-        read_only = not changes_resources(graph)
-        self._rebuild = read_only and remembers(graph)
-        mutable = read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
+        self._read_only = not changes_resources(graph)
+        self._remembers = remembers(graph)
+        watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
         ingredients = {
             "graph": self._digest,
             "element_spec": digest_params(_describe(dataset.element_spec), "element_spec"),
             "version": digest_params(version, "version"),
         }
         self.key = Key.of(
-            ingredients, InputFiles([found, *named]), self._unchanged_graph if mutable else None
+            ingredients, InputFiles([found, *named]), self._unchanged_graph if watch else None
         )
         self.var_len_features = read_features(graph)
 
@@ -60,9 +60,10 @@ class HashedPipeline:
 
         Call it anew for each pass, and keep the result for as long as the pass lasts.
         """
-        if not self._rebuild:
+        if not self._remembers:
             return self._dataset
-        return rebuild(self._unchanged_graph(), self._dataset)
+        graph = self._unchanged_graph()
+        return rebuild(graph, self._dataset) if self._read_only else self._dataset
 
     def _unchanged_graph(self) -> Graph:
         graph = Graph(self._dataset)
