@@ -1,6 +1,7 @@
 """Runs plans, blocking the calling thread."""
 
 import time
+from collections.abc import Coroutine, Generator
 from typing import Any, TypeVar
 
 import grpc
@@ -38,7 +39,11 @@ class Driver:
 
     def _perform(self, step: Step) -> Any:
         if isinstance(step, Work):
-            return step.function()  # outside the `try`, since a user's RpcError is not ours
+            result = step.function()  # outside the `try`, since a user's RpcError is not ours
+            if isinstance(result, Coroutine | Generator):  # its body has not run
+                result.close()
+                raise TypeError("a build must do its work when called; snapreg.aio awaits one")
+            return result
         channels = self._channels
         try:
             match step:

@@ -1,0 +1,113 @@
+"""The asyncio client."""
+
+import asyncio
+import inspect
+from pathlib import Path
+
+import pytest
+
+import snapreg
+import snapreg.aio
+from tests.support.calls import done, record
+
+
+@pytest.fixture
+def run(server):
+    """Runs `main(client)` to its end."""
+
+    async def with_client(main):
+        async with snapreg.aio.Client(server.address, run_id="job") as client:
+            await main(client)
+
+    return lambda main: asyncio.run(with_client(main))
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("name", ["Client", "Claim", "Watch"])
+def test_it_has_all_that_the_blocking_client_has(name):
+    def surface(kind):
+        return {
+            member: inspect.signature(value).parameters if callable(value) else None
+            for member, value in inspect.getmembers(kind)
+            if not member.startswith("_")
+        }
+
+    ours, theirs = surface(getattr(snapreg.aio, name)), surface(getattr(snapreg, name))
+    assert ours == theirs and ours
+
+
+def test_records_lists_and_watch(server, run):
+    async def main(registry):
+        async with registry.watch(state="finalized") as watch:
+            snapshot = await registry.register(record("h"))
+            snapshot = await registry.finalize(snapshot.id, num_elements=2)
+            assert await registry.lookup("h") == await anext(watch) == snapshot
+            await asyncio.to_thread(lambda: (server.stop(), server.start()))
+            later = await registry.register(done("later"))
+            assert await anext(watch) == later
+            asyncio.get_running_loop().call_later(0.05, watch.close)
+            assert [change async for change in watch] == []
+        assert [s async for s in registry.list_snapshots(page_size=1)] == [later, snapshot]
+        with pytest.raises(snapreg.NotFound):
+            await registry.finalize("unknown")
+
+    run(main)
+
+
+def test_of_many_tasks_one_writes(run):
+    async def main(registry):
+        async def get():
+            async with registry.claim("h") as claim:
+                if claim.granted:
+                    with pytest.raises(snapreg.Misuse):
+                        await registry.claim("h")
+                    await claim.finalize()
+                return claim
+
+        claims = await asyncio.gather(*(get() for _ in range(50)))
+        assert sum(claim.granted for claim in claims) == 1
+        assert len({claim.snapshot.id for claim in claims}) == 1
+
+    run(main)
+
+
+def test_cancelling_a_task_releases_its_claim_or_its_wait(server, run):
+    async def main(registry):
+        held = asyncio.Event()
+
+        async def hold():
+            async with registry.claim("h"):
+                held.set()
+                await asyncio.sleep(3600)
+
+        writer = asyncio.create_task(hold())
+        await held.wait()
+        waiter = asyncio.create_task(hold())
+        await until(server.running.registry.signals.waiters)
+        for task in (writer, waiter):
+            task.cancel()
+        await asyncio.wait([writer, waiter])
+        assert writer.cancelled() and waiter.cancelled()
+        assert (await registry.claim("h", timeout=20)).granted  # well inside the lease
+
+    run(main)
+
+
+def test_materialize_takes_plain_and_async_builds(run, tmp_path):
+    def plain(directory):
+        Path(directory, "data").write_text("plain")
+
+    async def awaited(directory):
+        await asyncio.sleep(0)
+        Path(directory, "data").write_text("awaited")
+
+    async def main(registry):
+        paths = await registry.materialize_many({"a": plain, "b": awaited}, tmp_path / "root")
+        assert [Path(path, "data").read_text() for path in paths.values()] == ["plain", "awaited"]
+        assert await registry.materialize("b", tmp_path / "root", plain) == paths["b"]
+
+    run(main)
