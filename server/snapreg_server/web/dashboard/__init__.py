@@ -1,9 +1,5 @@
-"""The dashboard's pages."""
+"""The read-only dashboard: pages rendered on the server, with no scripts."""
 
-from starlette.routing import BaseRoute
+from snapreg_server.web.dashboard.routing import routes
 
-from snapreg_server.registry.core import Registry
-
-
-def routes(registry: Registry) -> list[BaseRoute]:
-    return []
+__all__ = ["routes"]

@@ -1,0 +1,82 @@
+"""Reads for people who are looking around. Each takes a limited range of one index."""
+
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select
+
+from snapreg import limits
+from snapreg.v1.resources_pb2 import Snapshot
+from snapreg_server.store.executions import Lease
+from snapreg_server.store.session import Session
+from snapreg_server.store.snapshots import unpack
+from snapreg_server.store.tables import IS_CLAIMED, executions, snapshots, terms
+
+_c = snapshots.c
+_MATCHES = select(_c.created_at, _c.id, _c.state).limit(bindparam("limit"))
+_OF_TERM = (terms.c.term == bindparam("term"), terms.c.snapshot < bindparam("before"))
+_BY_TERM = _MATCHES.where(*_OF_TERM, terms.c.snapshot == _c.created_at).order_by(
+    terms.c.snapshot.desc()
+)
+_BY_HASH = _MATCHES.where(
+    _c.graph_hash == bindparam("graph_hash"), _c.created_at < bindparam("before")
+).order_by(_c.created_at.desc())
+_BY_PREFIX = [
+    _MATCHES.where(column >= bindparam("low"), column < bindparam("high")).order_by(column)
+    for column in (_c.id, _c.graph_hash)
+]
+_NTH_OF_TERM = (
+    select(terms.c.snapshot)
+    .where(*_OF_TERM)
+    .order_by(terms.c.snapshot.desc())
+    .limit(1)
+    .offset(bindparam("skip"))
+)
+
+_OPEN = select(executions.c.id).where(executions.c.ended_at == 0)
+# By way of open executions, since any number of WRITING snapshots may have no claim.
+_CLAIMS = select(_c.body).where(IS_CLAIMED, _c.execution_id.in_(_OPEN)).limit(bindparam("limit"))
+_LATEST_EXECUTION = (
+    select(executions)
+    .where(executions.c.run_id == bindparam("run_id"))
+    .order_by(executions.c.started_at.desc())
+    .limit(1)
+)
+
+
+class Match(NamedTuple):
+    created_at: int
+    id: str
+    state: int
+
+
+def matching(db: Session, text: str, before: int, limit: int) -> list[list[Match]]:
+    """For each thing that `text` could be in full, its newest snapshots."""
+    window = {"before": before, "limit": limit}
+    found = [db.all(_BY_HASH, graph_hash=text, **window)]
+    for kind in ("name", "run", "label", "feature", "volume"):
+        found.append(db.all(_BY_TERM, term=f"{kind}:{text}", **window))
+    return [[Match(*row) for row in rows] for rows in found]
+
+
+def starting_with(db: Session, digits: str, limit: int) -> list[list[Match]]:
+    """Snapshots by the start of their id, and by that of their hash. Neither is in time order."""
+    bounds = {"low": digits, "high": digits + "\U0010ffff", "limit": limit}
+    return [[Match(*row) for row in db.all(query, **bounds)] for query in _BY_PREFIX]
+
+
+def reach_of_name(db: Session, name: str, before: int, count: int) -> int:
+    """The `created_at` that lies `count` snapshots of this name back, or 0 if there are fewer."""
+    row = db.one(_NTH_OF_TERM, term="name:" + name, before=before, skip=count - 1)
+    return int(row[0]) if row else 0
+
+
+def claims(db: Session) -> tuple[list[Snapshot], bool]:
+    """A page of the claims in force, in no order, and whether there are more."""
+    rows, cut = db.page(_CLAIMS, limit=limits.BATCH + 1)
+    found = unpack(b"".join(row[0] for row in rows[: limits.BATCH]))
+    return list(found), cut or len(rows) > limits.BATCH
+
+
+def latest_execution(db: Session, run_id: str) -> Lease | None:
+    row = db.one(_LATEST_EXECUTION, run_id=run_id)
+    return Lease(*row) if row else None

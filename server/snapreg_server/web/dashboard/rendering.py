@@ -1,0 +1,64 @@
+"""The templates' environment. Whatever a template prints is escaped and made visible."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+from urllib.parse import urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from snapreg import display, limits
+from snapreg.core.messages import state_name
+from snapreg.v1.resources_pb2 import Execution, ExecutionState
+from snapreg.v1.tensorflow_pb2 import DataType
+
+Context = dict[str, Any]
+
+
+def render(template: str, context: Context) -> str:
+    return _environment.get_template(template).render(context)
+
+
+def _visible(value: object) -> object:
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return display.printable(str(value)) if is_text else value
+
+
+def _url(page: str, **query: str) -> str:
+    return f"{page}?{urlencode(query)}"
+
+
+def _liveness(execution: Execution) -> str:
+    return ExecutionState.Name(execution.state).removeprefix("EXECUTION_STATE_").lower()
+
+
+def _dtypes(dtypes: Iterable[DataType.ValueType]) -> str:
+    """Repeats are counted, since an element may have thousands of components."""
+    stretches = ((display.dtype_name(dtype), len(list(same))) for dtype, same in groupby(dtypes))
+    return ", ".join(f"{name} ({count:,})" if count > 1 else name for name, count in stretches)
+
+
+_environment = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    finalize=_visible,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.globals.update(url=_url, BATCH=limits.BATCH)
+_environment.filters.update(
+    age=display.age,
+    dtype=display.dtype_name,
+    dtypes=_dtypes,
+    duration=display.duration,
+    liveness=_liveness,
+    moment=display.moment,
+    number="{:,}".format,
+    progress=display.progress,
+    shape=display.shape,
+    size=display.size,
+    state=state_name,
+)
