@@ -1,6 +1,7 @@
 """Every use of TensorFlow's private API, so that a new release can break only this file."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,14 +25,17 @@ def encode_spec(spec: Any) -> bytes:
     Raises TypeError for a structure that TensorFlow cannot encode.
     """
     try:
-        message = nested_structure_coder.encode_structure(spec)
+        with warnings.catch_warnings():
+            # It asks that the type of a None component be registered, which it always is.
+            warnings.filterwarnings("ignore", ".*NoneTensorSpec")
+            message = nested_structure_coder.encode_structure(spec)
     except nested_structure_coder.NotEncodableError as error:
         raise TypeError(str(error)) from error
     return bytes(message.SerializeToString(deterministic=True))
 
 
 def decode_spec(data: bytes) -> Any:
-    """The inverse of `encode_spec`, except for dict order and the identity of namedtuple classes."""
+    """The inverse of `encode_spec`, except for dict order and namedtuple classes."""
     return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(data))
 
 

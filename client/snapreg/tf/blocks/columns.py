@@ -9,16 +9,6 @@ import tensorflow as tf
 
 from snapreg.tf import private
 
-# TensorFlow's batching kernels miss some of the others, such as quantized and 8-bit floats.
-_STACKABLE = frozenset(
-    tf.as_dtype(name)
-    for family in (
-        ("bool", "string", "complex64", "complex128"),
-        ("bfloat16", "float16", "float32", "float64"),
-        ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    )
-    for name in family
-)
 _EMPTY_STRING_BYTES = 24
 
 
@@ -90,6 +80,6 @@ def _columns(spec: Any) -> list[Column]:
         return [Column(tf.int64), Column(spec.dtype), Column(tf.int64)]
     if isinstance(spec, tf.RaggedTensorSpec):
         return [Column(spec.dtype), *[Column(spec.row_splits_dtype)] * spec.ragged_rank]
-    if spec.shape.is_fully_defined() and spec.dtype in _STACKABLE:
+    if spec.shape.is_fully_defined():
         return [Column(spec.dtype, tuple(spec.shape))]
     return [Column(spec.dtype)]

@@ -9,6 +9,17 @@ from snapreg.tf import private
 from snapreg.tf.blocks.columns import columns_of
 from snapreg.tf.blocks.packing import MAX_ELEMENT_BYTES, TOO_LARGE
 
+# Those that tf.io.serialize_tensor can write and tf.io.parse_tensor can read.
+_DTYPES = frozenset(
+    tf.as_dtype(name)
+    for family in (
+        ("bool", "string", "complex64", "complex128"),
+        ("bfloat16", "float16", "float32", "float64"),
+        ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+    for name in family
+)
+
 
 def check_storable(dataset: Any) -> None:
     """Raise Unstorable if the dataset never ends or its elements cannot be stored."""
@@ -24,10 +35,10 @@ def check_storable(dataset: Any) -> None:
 def _check_spec(element_spec: Any) -> None:
     for spec in private.components(element_spec):
         is_tensor = isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec)
-        if not is_tensor or spec.dtype in (tf.variant, tf.resource):
+        if not is_tensor or spec.dtype not in _DTYPES:
             raise Unstorable(
                 f"A component of the elements cannot be stored: {spec}. "
-                "Turn it into dense, ragged or sparse tensors of numbers or strings."
+                "Turn it into dense, ragged or sparse tensors of a standard dtype."
             )
     try:
         private.encode_spec(element_spec)

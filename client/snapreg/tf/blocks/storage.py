@@ -7,6 +7,7 @@ import os
 import struct
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,9 +67,31 @@ def local_records(path: Any, compression: Any) -> Any:
 
 def streamed_records(location: Any, compression: Any) -> Any:
     """Like `local_records`, through fsspec. CRCs are skipped: blocks have their own checksums."""
-    return tf.data.Dataset.from_generator(
-        _stream, args=(location, compression), output_signature=tf.TensorSpec([], tf.string)
+    records = tf.data.Dataset.from_generator(
+        lambda *file: _without_blocking(_stream(*file)),
+        args=(location, compression),
+        output_signature=tf.TensorSpec([], tf.string),
     )
+    return records.filter(lambda record: tf.strings.length(record) > 0)
+
+
+def _without_blocking(records: Iterator[bytes]) -> Iterator[bytes]:
+    """The records, with an empty one whenever the next is slow to come.
+
+    Destroying a tf.data iterator waits for the running callback. Python's garbage collector may
+    do that on fsspec's I/O thread, so a callback that waited for that thread would never return.
+    """
+    pool = ThreadPoolExecutor(1)
+    try:
+        while True:
+            fetch = pool.submit(lambda: next(records, None))
+            while not wait([fetch], timeout=0.1).done:
+                yield b""
+            if (record := fetch.result()) is None:
+                return
+            yield record
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _stream(location: bytes, compression: bytes) -> Iterator[bytes]:

@@ -6,7 +6,8 @@ between any two blocks, and only a few are in memory at once.
 
 import hashlib
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -55,23 +56,23 @@ def write(
     digest = hashlib.sha256()
     files: list[dict[str, Any]] = []
     num_elements = num_bytes = 0
-    blocks = _blocks(dataset)
-    for first in blocks:
-        name = f"{len(files):05d}.tfrecord"
-        full_at = num_bytes + _FILE_BYTES
-        with storage.record_writer(storage.locate(directory, name), codec) as writer:
-            for index, (rows, checksum, records) in enumerate(chain([first], blocks)):
-                writer.write(f"{write_id}/{name} {index} {checksum}")
-                for record in records:
-                    writer.write(record)
-                digest.update(f"{checksum}\n".encode())
-                num_elements += rows
-                num_bytes += sum(map(len, records))
-                if progress:
-                    progress(num_elements, num_bytes)
-                if num_bytes >= full_at:
-                    break
-        files.append({"name": name, "blocks": index + 1})
+    with closing(_blocks(dataset)) as blocks:  # stops the pipeline on an exception
+        for first in blocks:
+            name = f"{len(files):05d}.tfrecord"
+            full_at = num_bytes + _FILE_BYTES
+            with storage.record_writer(storage.locate(directory, name), codec) as writer:
+                for index, (rows, checksum, records) in enumerate(chain([first], blocks)):
+                    writer.write(f"{write_id}/{name} {index} {checksum}")
+                    for record in records:
+                        writer.write(record)
+                    digest.update(f"{checksum}\n".encode())
+                    num_elements += rows
+                    num_bytes += sum(map(len, records))
+                    if progress:
+                        progress(num_elements, num_bytes)
+                    if num_bytes >= full_at:
+                        break
+            files.append({"name": name, "blocks": index + 1})
 
     promised = int(dataset.cardinality())
     if promised not in (num_elements, tf.data.UNKNOWN_CARDINALITY):
@@ -86,7 +87,7 @@ def write(
     return Written(num_elements, digest.hexdigest(), private.runtime_dtypes(spec))
 
 
-def _blocks(dataset: Any) -> Iterator[tuple[int, int, list[bytes]]]:
+def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]], None, None]:
     # A fixed prefetch: without one, TensorFlow adds its own, which may grow to half of RAM.
     for rows, checksum, records in pack(dataset).prefetch(2):
         if count := int(rows):  # a large element leaves blocks of blanks behind it
