@@ -1,0 +1,3 @@
+from snapreg.cli import main
+
+main(prog_name="snapreg")
