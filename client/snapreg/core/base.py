@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from snapreg import limits
 from snapreg.core.claims import Attempt
 from snapreg.core.operations import Operations
-from snapreg.core.settings import Settings
+from snapreg.core.settings import File, Settings, resolve_tls
 from snapreg.core.streams import Changes
 from snapreg.v1.resources_pb2 import Cursor, Snapshot
 
@@ -31,15 +31,31 @@ class BaseClient(Face[Operations]):
         lease_ttl: float = limits.DEFAULT_LEASE_SECONDS,
         token: str | None = None,
         timeout: float = 30,
+        tls: bool | None = None,
+        ca_cert: File | None = None,
+        client_cert: File | None = None,
+        client_key: File | None = None,
+        cleartext_token: bool | None = None,
     ) -> None:
         """Connects on first use.
 
         `address` is HOST:PORT, or several of them with commas between. `timeout` bounds each call,
-        retries included. SNAPREG_ADDRESS, SNAPREG_RUN_ID and SNAPREG_TOKEN give the defaults.
+        retries included.
+
+        Naming a PEM file turns TLS on; `tls=True` alone trusts the public authorities. Without TLS
+        a token goes only to loopback, unless `cleartext_token` is set.
+
+        Except for `lease_ttl` and `timeout`, a variable such as SNAPREG_RUN_ID gives each default.
         """
         self._open(
             Settings.resolve(
-                address, run_id=run_id, lease_ttl=lease_ttl, token=token, timeout=timeout
+                address,
+                run_id=run_id,
+                lease_ttl=lease_ttl,
+                token=token,
+                timeout=timeout,
+                tls=resolve_tls(tls, ca_cert, client_cert, client_key),
+                cleartext_token=cleartext_token,
             )
         )
 

@@ -1,6 +1,7 @@
 """gRPC channels and errors, the same for the blocking and the asyncio driver."""
 
 import os
+import re
 import threading
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,19 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
+# What a failure to connect means. gRPC tells these apart only in its text.
+_TLS_MISMATCHES = {
+    "WRONG_VERSION_NUMBER": "the server does not use TLS, and this client does; unset "
+    "SNAPREG_CA_CERT and SNAPREG_TLS, or give the server a certificate",
+    "CERTIFICATE_VERIFY_FAILED": "the server's TLS certificate has expired or is not from an "
+    "authority that this client trusts; set SNAPREG_CA_CERT to the one that signed it",
+    "Hostname Verification|not in peer certificate": "the server's TLS certificate is for "
+    "another name; use an address that it lists",
+    "Socket closed|Connection reset|Broken pipe|_ALERT_": "the server hung up at once, as it does "
+    "if it needs TLS (set SNAPREG_CA_CERT) or a client certificate that it trusts (set "
+    "SNAPREG_CLIENT_CERT and SNAPREG_CLIENT_KEY)",
+}
+
 _grpc_started_in: int | None = None  # a process id
 
 
@@ -41,6 +55,7 @@ class Channels:
 
     def __init__(self, settings: Settings, api: ModuleType) -> None:
         self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
+        self._tls = settings.tls
         self._api = api
         self._lock = threading.Lock()
         self._closed = False
@@ -84,7 +99,11 @@ class Channels:
 
     def _open(self, address: Address) -> Any:
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_loopback))]
-        return self._api.insecure_channel(str(address), options)
+        if self._tls is None:
+            return self._api.insecure_channel(str(address), options)
+        ca, cert, key = self._tls.read()
+        tls = grpc.ssl_channel_credentials(ca, key, cert)
+        return self._api.secure_channel(str(address), tls, options)
 
 
 def translated(error: Any) -> errors.Error:
@@ -95,4 +114,11 @@ def translated(error: Any) -> errors.Error:
             return errors.for_reason(reason)(details)
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return errors.Error(f"the server is not snapreg, or is older than this client: {details}")
-    return Unreachable(details.rpartition("last error: ")[2])
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:  # from gRPC itself, or a proxy
+        too_large = re.search("larger than max|exceeds (soft |hard )?limit", details)
+        return (errors.InvalidArgument if too_large else errors.Overloaded)(details)
+    _, never_connected, cause = details.rpartition("last error: ")
+    for signs, meaning in _TLS_MISMATCHES.items():
+        if never_connected and re.search(signs, cause):
+            return errors.Unavailable(f"{meaning} ({cause})")
+    return Unreachable(cause)

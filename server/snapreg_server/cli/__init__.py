@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from snapreg.errors import Error
-from snapreg_server.cli import maintenance, serve
+from snapreg_server.cli import credentials, maintenance, serve
 
 
 class _Commands(click.Group):
@@ -17,7 +17,9 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[*serve.COMMANDS, *maintenance.COMMANDS])
+@click.group(
+    cls=_Commands, commands=[*serve.COMMANDS, *maintenance.COMMANDS, *credentials.COMMANDS]
+)
 @click.version_option(package_name="snapreg")
 def main() -> None:
     """Run and look after a snapreg registry."""

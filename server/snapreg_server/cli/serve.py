@@ -1,15 +1,22 @@
 """`snapreg-server serve`."""
 
 import asyncio
+import resource
 import signal
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 import uvloop
 
 from snapreg.addresses import DEFAULT_ADDRESS, Address
+from snapreg_server import admission
 from snapreg_server.app import Settings, running
 from snapreg_server.cli.options import database, option
+
+# Unchecked, since click's errors quote the value, and a secret may have been put in its place.
+_FILE = {"type": Path, "metavar": "FILE"}
 
 
 @click.command()
@@ -28,8 +35,29 @@ from snapreg_server.cli.options import database, option
     metavar="HOST:PORT",
     help="Where to serve the dashboard, /metrics and /healthz.",
 )
+@option("--tls-cert", **_FILE, help="The server's certificate chain, for both ports.")
+@option("--tls-key", **_FILE, help="Its private key.")
+@option("--tls-client-ca", **_FILE, help="Admit only clients with a certificate from this CA.")
+@option("--token-file", **_FILE, help="Lines of `read TOKEN` or `write TOKEN`.")
+@option("--insecure", is_flag=True, help="Listen beyond loopback without TLS or authentication.")
+@option(
+    "--max-calls",
+    default=admission.MAX_CALLS,
+    type=click.IntRange(1),
+    help="Refuse ordinary calls while this many are in hand.",
+)
+@option(
+    "--max-waiting",
+    default=admission.MAX_WAITING,
+    type=click.IntRange(1),
+    help="The same for claims and watches.",
+)
 def serve(**settings: Any) -> None:
     """Serve the registry until SIGTERM or Ctrl-C."""
+    # Each job holds a connection, and the usual soft limit is 1,024 files.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS may refuse its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     uvloop.run(_serve(Settings(**settings)))
 
 
@@ -39,9 +67,10 @@ async def _serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(settings) as server:
         dialect = server.registry.database.dialect
+        scheme = "https" if settings.tls_cert else "http"
         click.echo(
             f"snapreg is serving on {server.address}, "
-            f"dashboard http://{server.http_address}/, database {dialect}"
+            f"dashboard {scheme}://{server.http_address}/, database {dialect}"
         )
         await stop.wait()
 

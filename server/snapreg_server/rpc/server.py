@@ -10,9 +10,10 @@ from grpc_reflection.v1alpha import reflection
 
 from snapreg import limits
 from snapreg.addresses import Address
+from snapreg.credentials import Certificates
 from snapreg_server.errors import SetupError
 from snapreg_server.registry.core import Registry
-from snapreg_server.rpc.service import SERVICE, service
+from snapreg_server.rpc.service import SERVICE, Service
 
 _GRACE_SECONDS = 10
 _OPTIONS = [
@@ -23,20 +24,26 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.keepalive_time_ms", 60_000),
+    # Calls that the loop has not yet seen queue inside gRPC, which sheds them blindly, heartbeats
+    # too, from 1,000 on. This many take a few seconds to get through.
+    ("grpc.server.max_pending_requests", 10_000),
+    ("grpc.server.max_pending_requests_hard_limit", 20_000),
 ]
 
 
 @asynccontextmanager
-async def serving(registry: Registry, listen: Address) -> AsyncIterator[Address]:
+async def serving(
+    registry: Registry, service: Service, listen: Address, certificates: Certificates
+) -> AsyncIterator[Address]:
     """Yields the address in use. On leaving, calls in progress get time to finish."""
-    server = grpc.aio.server(handlers=[service(registry)], options=_OPTIONS)
+    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     status = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection(
         [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     try:
-        port = server.add_insecure_port(str(listen))
+        port = _bind(server, listen, certificates)
     except RuntimeError:
         raise SetupError(
             f"cannot listen on {listen}: the port is in use, or the address is not this "
@@ -51,6 +58,14 @@ async def serving(registry: Registry, listen: Address) -> AsyncIterator[Address]
         await status.enter_graceful_shutdown()
         registry.drain()
         await server.stop(_GRACE_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, listen: Address, certificates: Certificates) -> int:
+    ca, cert, key = certificates.read()
+    if cert is None or key is None:
+        return server.add_insecure_port(str(listen))
+    tls = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
+    return server.add_secure_port(str(listen), tls)
 
 
 async def _report_health(registry: Registry, status: health.aio.HealthServicer) -> None:

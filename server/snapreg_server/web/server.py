@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -15,7 +16,9 @@ from snapreg_server.errors import SetupError
 
 
 @asynccontextmanager
-async def serving(app: ASGIApp, listen: Address) -> AsyncIterator[Address]:
+async def serving(
+    app: ASGIApp, listen: Address, tls: ssl.SSLContext | None
+) -> AsyncIterator[Address]:
     """Yields the address in use."""
     config = uvicorn.Config(
         app,
@@ -27,6 +30,7 @@ async def serving(app: ASGIApp, listen: Address) -> AsyncIterator[Address]:
         proxy_headers=False,
     )
     config.load()
+    config.ssl = tls
     server = _Server(config)
     with _bind(listen) as listener:
         address = listen._replace(port=listener.getsockname()[1])

@@ -5,13 +5,17 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from snapreg.addresses import Address
-from snapreg.errors import InvalidArgument
+from snapreg.errors import InvalidArgument, Overloaded, Unauthenticated
+from snapreg_server.admission import Lane, RefusalLog
+from snapreg_server.metrics import Metrics
 from snapreg_server.registry.core import Registry
+from snapreg_server.security import Security
 from snapreg_server.web import dashboard
 
+_MAX_PAGES = 64  # they share the database's readers with gRPC
 _HEADERS = [
     (
         b"content-security-policy",
@@ -21,31 +25,63 @@ _HEADERS = [
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
 ]
+_FOREIGN_HOST = PlainTextResponse("Address this server as localhost or 127.0.0.1.\n", 421)
+_NO_TOKEN = PlainTextResponse(
+    "Give a token as the password, with any user name, or as `Authorization: Bearer TOKEN`.\n",
+    401,
+    {"www-authenticate": 'Basic realm="snapreg"'},
+)
 
 
-def site(registry: Registry, listen: Address) -> ASGIApp:
-    async def health(request: Request) -> Response:
-        if registry.healthy:
-            return PlainTextResponse("ok\n")
-        return PlainTextResponse("the database does not answer\n", 503)
+class Site:
+    """An ASGI application."""
 
-    pages = Starlette(routes=[Route("/healthz", health), *dashboard.routes(registry)])
+    def __init__(
+        self, registry: Registry, security: Security, metrics: Metrics, listen: Address
+    ) -> None:
+        async def health(request: Request) -> Response:
+            if registry.healthy:
+                return PlainTextResponse("ok\n")
+            return PlainTextResponse("the database does not answer\n", 503)
 
-    def refusal(scope: Scope) -> Response | None:
-        # A web page can point its own name at 127.0.0.1, and would then be allowed to read ours.
-        if listen.is_loopback and not _names_loopback(Headers(scope=scope).get("host", "")):
-            return PlainTextResponse("Address this server as localhost or 127.0.0.1.\n", 421)
-        return None
+        def scrape(request: Request) -> Response:
+            return Response(metrics.scrape(), media_type="text/plain; version=0.0.4")
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        routes = [Route("/healthz", health), Route("/metrics", scrape)]
+        self._routes = Starlette(routes=[*routes, *dashboard.routes(registry)])
+        self._security = security
+        self._listen = listen
+        self._pages = Lane("pages", _MAX_PAGES)
+        self._refusals = RefusalLog()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        await (refusal(scope) or pages)(scope, receive, send_with_headers)
+        try:
+            await self._guarded(scope, receive, send_with_headers)
+        except (Unauthenticated, Overloaded) as error:
+            self._refusals.add(scope["path"], str(Address(*scope["client"])), error)
+            busy = isinstance(error, Overloaded)
+            refusal = PlainTextResponse(f"{error}\n", 503) if busy else _NO_TOKEN
+            await refusal(scope, receive, send_with_headers)
 
-    return guarded
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        # A web page can point its own name at 127.0.0.1, and would then be allowed to read ours.
+        if self._listen.is_loopback and not _names_loopback(headers.get("host", "")):
+            return await _FOREIGN_HOST(scope, receive, send)
+        if scope["path"] != "/healthz":
+            self._security.authorize(headers.get("authorization", ""), writes=False)
+        if scope["path"] in ("/healthz", "/metrics"):  # most needed under overload
+            return await self._routes(scope, receive, send)
+        self._pages.enter()
+        try:
+            return await self._routes(scope, receive, send)
+        finally:
+            self._pages.leave()
 
 
 def _names_loopback(host: str) -> bool:

@@ -1,0 +1,96 @@
+"""What a server counts. A call only adds to plain numbers; a scrape does the rest."""
+
+import asyncio
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from snapreg_server.registry.core import Registry
+
+_SECONDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0)
+_CLAIM_OUTCOMES = ("reuse", "granted", "busy", "missing")
+
+
+class Calls:
+    """The calls of one method."""
+
+    def __init__(self) -> None:
+        self.running = 0
+        self.by_code: defaultdict[str, int] = defaultdict(int, OK=0)
+        self.by_duration = [0] * (len(_SECONDS) + 1)
+        self.seconds = 0.0
+
+    def add(self, code: str, seconds: float) -> None:
+        self.by_code[code] += 1
+        self.by_duration[bisect_left(_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
+class Metrics:
+    """Written on the registry's loop, and scraped from another thread."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.calls: defaultdict[str, Calls] = defaultdict(Calls)
+        self.lookup_hits = 0
+        self.lookup_misses = 0
+        self._registry = registry
+        self._loop = asyncio.get_running_loop()
+        self._collectors = CollectorRegistry()
+        self._collectors.register(self)
+        ProcessCollector(registry=self._collectors)
+
+    def scrape(self) -> bytes:
+        return generate_latest(self._collectors)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_calls()
+        claims = self._registry.claims
+        lookups = {"hit": self.lookup_hits, "miss": self.lookup_misses}
+        yield _counters("lookups", "Graph hashes looked up.", "result", lookups)
+        outcomes = {outcome: claims[outcome] for outcome in _CLAIM_OUTCOMES}
+        yield _counters("claims", "Claims answered.", "outcome", outcomes)
+        yield CounterMetricFamily(
+            "snapreg_takeovers", "Claims taken from a lapsed writer.", claims["takeover"]
+        )
+        waiters = asyncio.run_coroutine_threadsafe(self._waiters(), self._loop).result()
+        yield GaugeMetricFamily("snapreg_waiters", "Claims waiting for a writer.", waiters)
+        yield GaugeMetricFamily("snapreg_watchers", "Open watches.", self.calls["Watch"].running)
+        yield GaugeMetricFamily(
+            "snapreg_database_up", "Whether the database takes writes.", self._registry.healthy
+        )
+
+    def _of_calls(self) -> Iterator[Metric]:
+        counts = CounterMetricFamily("snapreg_calls", "Calls ended.", labels=["method", "code"])
+        running = GaugeMetricFamily("snapreg_calls_running", "Calls in hand.", labels=["method"])
+        durations = HistogramMetricFamily(
+            "snapreg_call_seconds",
+            "Time from a request's arrival to its answer.",
+            labels=["method"],
+        )
+        bounds = [*map(str, _SECONDS), "+Inf"]
+        for method, calls in self.calls.items():
+            for code, count in calls.by_code.copy().items():
+                counts.add_metric([method, code], count)
+            running.add_metric([method], calls.running)
+            buckets = list(zip(bounds, accumulate(calls.by_duration), strict=True))
+            durations.add_metric([method], buckets, calls.seconds)
+        yield from (counts, running, durations)
+
+    async def _waiters(self) -> int:
+        return sum(self._registry.signals.waiters().values())
+
+
+def _counters(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:
+    family = CounterMetricFamily(f"snapreg_{name}", meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

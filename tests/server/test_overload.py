@@ -1,0 +1,165 @@
+import asyncio
+import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import psutil
+import pytest
+
+import snapreg
+import snapreg.aio
+from snapreg import limits
+from snapreg.core.channels import translated
+from snapreg.errors import InvalidArgument, Overloaded
+from snapreg.v1 import registry_pb2 as rpc
+from snapreg_server import admission
+from snapreg_server.registry import changes, runs
+from snapreg_server.testing import Server
+from snapreg_server.web import site
+from tests.support.calls import done, refused
+from tests.support.processes import ServerProcess, eventually
+from tests.support.web import get, metric
+
+
+@pytest.fixture
+def release(monkeypatch):
+    """Until it is set, every ListRuns stays in hand, as on a stalled disk."""
+    event = threading.Event()
+    list_runs = runs.list_runs
+    monkeypatch.setattr(runs, "list_runs", lambda *given: event.wait(60) and list_runs(*given))
+    return event
+
+
+@pytest.fixture
+def server(release):
+    with Server(max_calls=3, max_waiting=2) as server:
+        yield server
+        release.set()
+
+
+@contextmanager
+def in_hand(server, calls, count, padding=0):
+    request = rpc.ListRunsRequest()
+    request.MergeFromString(b"\xf8\x07\x00" * (padding // 3))  # an unknown field
+    stuck = [calls.stub.ListRuns.future(request) for _ in range(count)]
+    eventually(lambda: metric(server, "calls_running", method="ListRuns") == count)
+    yield stuck
+
+
+def test_too_many_calls_are_refused_while_leases_and_claims_go_on(server, calls, release, caplog):
+    execution = calls.start("job")
+    with in_hand(server, calls, 3) as stuck, ThreadPoolExecutor() as pool:
+        with refused("OVERLOADED", "3 calls in hand") as caught:
+            calls.LookupByGraphHash(graph_hash="key")
+        assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        with pytest.raises(Overloaded):
+            server.client(timeout=0.3).lookup("key")
+        patient = pool.submit(server.client().register, done("key"))
+
+        assert calls.claim(execution, "other").outcome == rpc.CLAIM_OUTCOME_GRANTED
+        calls.Heartbeat(execution_id=execution)
+        calls.EndExecution(execution_id=execution)
+        assert not patient.done()
+        release.set()
+        assert patient.result().record.graph_hash == "key"
+        assert all(call.result().runs for call in stuck)
+    assert metric(server, "calls_total", code="RESOURCE_EXHAUSTED") >= 3
+    assert len([line for line in caplog.messages if line.startswith("refused")]) == 1
+
+
+def test_too_many_bytes_are_refused_while_small_calls_go_on(server, calls, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_BYTES", 100_000)
+    large = {"graph_hashes": ["k" * 200] * 200}
+    with in_hand(server, calls, 1, padding=90_000) as (stuck,):
+        with refused("OVERLOADED", "90,000 bytes"):
+            calls.BatchLookupByGraphHash(**large)
+        calls.LookupByGraphHash(graph_hash="key")
+        stuck.cancel()
+    eventually(lambda: metric(server, "calls_running") == 0)
+    for _ in range(5):  # each gives its room back
+        calls.BatchLookupByGraphHash(**large)
+
+
+def test_waiting_has_a_bound_of_its_own(server, calls):
+    held = calls.claim(calls.start("writer"), "key").snapshot
+    watch = calls.Watch()
+    next(watch)
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(calls.claim, calls.start("waiter"), "key", wait_seconds=50)
+        eventually(lambda: metric(server, "waiters") == 1)
+        with refused("OVERLOADED", "2 claims and watches"):
+            calls.claim("waiter", "key", wait_seconds=50)
+        with refused("OVERLOADED"):
+            next(calls.Watch())
+        calls.Heartbeat(execution_id="writer")
+        calls.FinalizeSnapshot(snapshot_id=held.id, uri="/data")
+        assert waiter.result().outcome == rpc.CLAIM_OUTCOME_REUSE
+    watch.cancel()
+    eventually(lambda: metric(server, "calls_running") == 0)
+
+
+def test_pages_are_bounded_while_health_and_metrics_answer(monkeypatch):
+    monkeypatch.setattr(site, "_MAX_PAGES", 0)
+    with Server() as server:
+        statuses = [get(server, path).status for path in ("/", "/healthz", "/metrics")]
+    assert statuses == [503, 200, 200]
+
+
+def test_a_request_too_large_for_grpc_is_not_taken_for_overload(calls):
+    call = calls.channel.unary_unary("/snapreg.v1.RegistryService/RegisterSnapshots")
+    with pytest.raises(grpc.RpcError) as caught:
+        call(bytes(limits.REQUEST_BYTES + 1))
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert type(translated(caught.value)) is InvalidArgument
+
+
+def test_a_slow_watcher_is_served_no_faster_than_it_reads(server, monkeypatch):
+    read = []
+    after = changes.after
+
+    def noting(*given, **named):
+        step = after(*given, **named)
+        read.append(step.response.ByteSize())
+        return step
+
+    monkeypatch.setattr(changes, "after", noting)
+    registry = server.client()
+    # Left to probe the bandwidth, the watcher's own gRPC would buffer tens of megabytes for it.
+    options = [("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(server.address, options) as channel:
+        path = "/snapreg.v1.RegistryService/Watch"
+        watch = channel.unary_stream(path, None, rpc.WatchResponse.FromString)(b"")
+        next(watch)
+        labels = {f"label{n}": "x" * 1000 for n in range(60)}
+        for n in range(400):
+            registry.register(done(f"key{n}"), labels=labels)
+        assert sum(read) < 2 * limits.PAGE_BYTES
+
+        seen = []
+        while len(seen) < 400:
+            seen += [snapshot.record.graph_hash for snapshot in next(watch).snapshots]
+        assert seen == [f"key{n}" for n in range(400)]
+        assert sum(read) > 7 * limits.PAGE_BYTES
+
+
+def test_a_burst_gets_through_by_retrying(tmp_path):
+    async def burst(address):
+        async with snapreg.aio.Client(address, timeout=120) as client:
+            return await asyncio.gather(*(client.register(done(f"key{n}")) for n in range(5000)))
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 1024), hard))
+    try:
+        with ServerProcess(tmp_path / "snapreg.db") as server:
+            if psutil.LINUX:  # it has raised its limit, so that each job can have a connection
+                limit = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
+                assert limit == (hard, hard)
+            registered = asyncio.run(burst(server.address))
+            with snapreg.Client(server.address) as client:
+                stored = [snapshot.id for snapshot in client.list_snapshots()]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert len(stored) == 5000
+    assert set(stored) == {snapshot.id for snapshot in registered}
