@@ -20,7 +20,7 @@ import tensorflow as tf
 from snapreg.tf import blocks
 
 WRITES = 3
-READS_PER_WRITE = 3
+READS_PER_WRITE = 2
 
 
 def snapreg_write(dataset: Any, directory: str) -> None:

@@ -11,11 +11,11 @@ import pytest
 
 tf = pytest.importorskip("tensorflow")
 
-import numpy as np  # noqa: E402
-import psutil  # noqa: E402
+import numpy as np
+import psutil
 
-from snapreg.errors import Damaged, Unstorable  # noqa: E402
-from snapreg.tf import blocks, private  # noqa: E402
+from snapreg.errors import Damaged, Unstorable
+from snapreg.tf import blocks, private
 
 Dataset = tf.data.Dataset
 Pair = collections.namedtuple("Pair", ["right", "left"])

@@ -10,11 +10,11 @@ import pytest
 
 tf = pytest.importorskip("tensorflow")
 
-from tensorflow.python.distribute.input_ops import auto_shard_dataset  # noqa: E402
+from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
-from snapreg.errors import Damaged, Error  # noqa: E402
-from snapreg.tf import blocks  # noqa: E402
-from snapreg.tf.blocks import writer  # noqa: E402
+from snapreg.errors import Damaged, Error
+from snapreg.tf import blocks
+from snapreg.tf.blocks import writer
 
 Dataset = tf.data.Dataset
 COUNT = 6 * 512  # three files of two blocks
