@@ -63,8 +63,8 @@ def upgrade() -> None:
     op.create_index("snapshots_by_id", "snapshots", ["id"], unique=True)
     op.create_index("snapshots_by_hash", "snapshots", ["graph_hash", "created_at"])
     op.create_index("snapshots_by_state", "snapshots", ["state", "created_at"])
-    claimed = "state = 1 AND claim_id IS NOT NULL"
-    _partial_index("one_finalized_per_key", ["graph_hash", "volume"], "state = 2", unique=True)
+    claimed = "state + 0 = 1 AND claim_id IS NOT NULL"
+    _partial_index("one_finalized_per_key", ["graph_hash", "volume"], "state + 0 = 2", unique=True)
     _partial_index("one_claim_per_key", ["graph_hash", "volume"], claimed, unique=True)
     _partial_index("claims_by_execution", ["execution_id"], claimed, unique=False)
 

@@ -177,6 +177,7 @@ class Postgres(Dialect):
         SET enable_bitmapscan = off;
         SET enable_hashjoin = off;
         SET enable_mergejoin = off;
+        SET enable_material = off;
         SET jit = off;
     """
     # The idle timeout does not run while a client is part way through sending or receiving.

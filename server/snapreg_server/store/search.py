@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Protocol
 
-from sqlalchemy import ColumnElement, Select, bindparam, exists, literal_column, select
+from sqlalchemy import ColumnElement, Select, bindparam, literal_column, select
 
 from snapreg.v1.registry_pb2 import ListSnapshotsRequest
 from snapreg.v1.resources_pb2 import Snapshot
@@ -91,29 +91,43 @@ def page(
 
 @lru_cache(maxsize=256)
 def _statement(term_count: int, by_hash: bool, state: int, pinned: bool) -> Select[Any]:
+    """Walks one table and checks the rest row by row, so a planner has no join to reorder."""
     c = snapshots.c
     term_names = [f"term{n}" for n in range(term_count)]
-    is_pinned = exists().where(pins.c.snapshot == c.created_at)
-    query = select(c.created_at, c.body)
     position: ColumnElement[int] = c.created_at
-    state_column: ColumnElement[int] = c.state + literal_column("0")  # keeps it off its index
+    checks: list[ColumnElement[bool]] = []
     if by_hash:
-        query = query.where(c.graph_hash == bindparam("graph_hash"), *[is_pinned] * pinned)
+        checks.append(c.graph_hash == bindparam("graph_hash"))
+        if pinned:
+            checks.append(_any(pins.c.snapshot == position))
     elif pinned:
         position = pins.c.snapshot
         other = pins.alias()  # one pin stands for all of a snapshot's
-        earlier = (other.c.snapshot == position, other.c.execution_id < pins.c.execution_id)
-        query = query.where(position == c.created_at, ~exists().where(*earlier))
+        checks.append(
+            ~_any(other.c.snapshot == position, other.c.execution_id < pins.c.execution_id)
+        )
     elif term_names:
         position = terms.c.snapshot
-        query = query.where(position == c.created_at, terms.c.term == bindparam(term_names.pop(0)))
-    else:
-        state_column = c.state
-    if state:
-        query = query.where(state_column == literal_column(str(state)))
+        checks.append(terms.c.term == bindparam(term_names.pop(0)))
     for name in term_names:
         term = terms.alias()
-        has_term = (term.c.term == bindparam(name), term.c.snapshot == c.created_at)
-        query = query.where(exists().where(*has_term))
-    query = query.where(position >= bindparam("since"), position < bindparam("before"))
-    return query.order_by(position.desc()).limit(bindparam("limit"))
+        checks.append(_any(term.c.term == bindparam(name), term.c.snapshot == position))
+
+    def of_snapshot(column: ColumnElement[Any]) -> ColumnElement[Any]:
+        if position is c.created_at:
+            return column
+        return select(column).where(c.created_at == position).scalar_subquery()
+
+    if state:
+        # With a hash to walk, `+ 0` keeps it off its own index.
+        stored = c.state + literal_column("0") if by_hash else of_snapshot(c.state)
+        checks.append(stored == literal_column(str(state)))
+    checks += [position >= bindparam("since"), position < bindparam("before")]
+    columns: list[ColumnElement[Any]] = [position, of_snapshot(c.body)]
+    return select(*columns).where(*checks).order_by(position.desc()).limit(bindparam("limit"))
+
+
+def _any(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """EXISTS, in a form that PostgreSQL does not turn into a join."""
+    one: ColumnElement[int] = literal_column("1")
+    return select(one).where(*conditions).limit(one).scalar_subquery().is_not(None)

@@ -21,8 +21,9 @@ Word = Text().with_variant(Text(collation="C"), "postgresql")
 metadata = MetaData()
 
 # Written out, since a database uses a partial index only if a query repeats its very condition.
-IS_FINALIZED = text("state = 2")
-IS_CLAIMED = text("state = 1 AND claim_id IS NOT NULL")
+# The `+ 0` keeps such a query off `snapshots_by_state`, where it would read a whole state.
+IS_FINALIZED = text("state + 0 = 2")
+IS_CLAIMED = text("state + 0 = 1 AND claim_id IS NOT NULL")
 IS_OPEN = text("ended_at = 0")
 
 # One row. Every writer locks it first, so writes happen one after another across all replicas.
