@@ -73,7 +73,9 @@ class Link:
             try:
                 return (yield from attempt(addresses[tried], min(left, allowed)))
             except Unavailable as error:
-                problem = error
+                # An attempt that the deadline cut short says less than the one before it.
+                if not failures or time.monotonic() - started < patience - 0.01:
+                    problem = error
             self._current = (tried + 1) % len(addresses)
             failures += 1
             delay = 0.0
