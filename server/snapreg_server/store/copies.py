@@ -24,13 +24,12 @@ def copy(source: Sqlite, target: Path) -> None:
     try:
         with closing(source.connect(writer=False)) as connection:
             connection.execute("PRAGMA busy_timeout = 10000")
+            [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
+            if verdict != "ok":
+                raise SetupError(f"{source} is damaged: {verdict}")
             connection.execute("VACUUM INTO ?", [str(target)])
-        with closing(sqlite3.connect(target)) as connection:
-            (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
     except sqlite3.DatabaseError as error:
         raise SetupError(f"cannot copy {source}: {error}") from None
-    if verdict != "ok":
-        raise SetupError(f"{source} is damaged: {verdict}")
     target.chmod(source.path.stat().st_mode & 0o666 | 0o600)  # as private as its source
 
 

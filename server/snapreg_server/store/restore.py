@@ -71,7 +71,7 @@ def _load(draft: Path, target: Dialect) -> None:
             connection.exec_driver_sql(f'DELETE FROM "{table}"')  # rows that migrations made
             try:
                 _copy_rows(source.execute(f'SELECT * FROM "{table}"'), connection, table)
-            except target.outages as error:
+            except connection.dialect.loaded_dbapi.Error as error:
                 raise SetupError(f"cannot restore into {target}: {error}") from None
             connection.exec_driver_sql(f'ANALYZE "{table}"')
 

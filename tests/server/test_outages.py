@@ -1,0 +1,164 @@
+"""Crashes, full disks and locked databases: nothing acknowledged is lost, and service returns."""
+
+import asyncio
+import resource
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+import snapreg
+from snapreg_server.store import runs
+from snapreg_server.store.database import Database
+from snapreg_server.store.dialects import Postgres, dialect_for
+from snapreg_server.store.session import Clock
+from snapreg_server.testing import Server
+from tests.support.calls import done
+from tests.support.load import Load, in_background, waiter
+from tests.support.maintenance import connect, sql, succeeds
+from tests.support.processes import ServerProcess, eventually
+
+
+def test_sigkill_under_load(database):
+    with (
+        ServerProcess(database) as server,
+        snapreg.Client(server.address, lease_ttl=3) as holder,
+        snapreg.Client(server.address) as other,
+    ):
+        claim = holder.claim("slow")
+        wait = waiter(other, "slow")
+        with Load(server.address) as load:
+            load.carries_on()
+            for _ in range(2):
+                server.kill()
+                server.start()
+                load.carries_on()
+        assert not wait.done()
+        server.kill()
+        finalizing = in_background(claim.finalize)
+        server.start()
+        assert finalizing.result(60).id == wait.result(60).snapshot.id
+        load.check(other)
+
+
+def run_together(database, *mutations):
+    """Submits them to a store in one turn of its loop, and returns their results or errors."""
+
+    async def run():
+        store = Database(dialect_for(database), Clock(), lambda revision: None)
+        try:
+            return await asyncio.gather(*map(store.write, mutations), return_exceptions=True)
+        finally:
+            await store.close()
+
+    succeeds("migrate", database)
+    return asyncio.run(run())
+
+
+def test_the_writer_waits_for_the_disk(database):
+    expected = {"PRAGMA journal_mode": "wal", "PRAGMA synchronous": 2}  # 2 is FULL
+    if database.startswith("postgres"):
+        sql(database, f"ALTER DATABASE {database.rpartition('/')[2]} SET synchronous_commit = off")
+        expected = {"SHOW synchronous_commit": "on"}
+
+    def settings(tx):
+        return {query: tx.connection.execute(query).fetchone()[0] for query in expected}
+
+    assert run_together(database, settings) == [expected]
+
+
+def test_a_failure_spares_its_neighbours_in_a_group_commit(database):
+    moments = {}
+
+    def adding(name, then=lambda tx: None):
+        def mutation(tx):
+            moments[name] = tx.status
+            runs.add(tx, [name])
+            tx.tally("volume", hits=1)
+            return then(tx) or name
+
+        return mutation
+
+    def refuse(tx):
+        raise snapreg.WrongState("no")
+
+    results = run_together(
+        database,
+        adding("a"),
+        refuse,
+        adding("refused after writing", refuse),
+        adding("b"),
+        adding("bug", lambda tx: 1 / 0),
+        adding(
+            "constraint", lambda tx: tx.connection.execute("INSERT INTO runs SELECT * FROM runs")
+        ),
+        adding("c"),
+    )
+    assert [result for result in results if isinstance(result, str)] == ["a", "b", "c"]
+    errors = [type(result).__name__ for result in results if not isinstance(result, str)]
+    assert errors[:3] == ["WrongState", "WrongState", "ZeroDivisionError"]
+    assert errors[3] in ("IntegrityError", "UniqueViolation")
+    assert moments["a"] is moments["c"], "they must have shared a transaction"
+    assert sql(database, "SELECT id FROM runs ORDER BY id") == [("a",), ("b",), ("c",)]
+    assert sql(database, "SELECT hits FROM volumes") == [(3,)]
+
+
+def survives(address, outage, cause):
+    """Writes fail clearly, reads go on, and afterwards a lease that ran out meanwhile holds."""
+    with (
+        snapreg.Client(address, lease_ttl=2) as holder,
+        snapreg.Client(address) as patient,
+        snapreg.Client(address, timeout=4) as hasty,
+    ):
+        earlier = patient.register(done("earlier"))
+        claim = holder.claim("slow")
+        wait = waiter(patient, "slow")
+        with outage:
+            retried = in_background(patient.register, done("retried"))
+            with pytest.raises(snapreg.Unavailable, match=f"database cannot be used.*{cause}"):
+                hasty.register(done("refused"))
+            assert patient.lookup("earlier") == earlier
+            assert len(list(patient.list_snapshots())) == 2
+            assert not retried.done()
+        assert retried.result(60) == patient.lookup("retried")
+        assert not wait.done()
+        assert claim.finalize().id == wait.result(60).snapshot.id
+
+
+@contextmanager
+def disk_full(pid):
+    _, most = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (40_000, most))  # the WAL is already past this
+    yield
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (most, most))
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
+def test_a_full_disk(tmp_path):
+    database = tmp_path / "snapreg.db"
+    # The limit would also apply to a log that goes to a file.
+    with ServerProcess(database, stderr=subprocess.PIPE) as server:
+        survives(server.address, disk_full(server.process.pid), "disk")
+        server.process.terminate()
+        assert "Traceback" not in server.process.stderr.read()
+    assert sql(database, "PRAGMA integrity_check") == [("ok",)]
+
+
+@contextmanager
+def locked(database, registry):
+    with connect(database) as other:
+        if database.startswith("sqlite"):
+            other.executescript("PRAGMA busy_timeout = 60000; BEGIN EXCLUSIVE")
+        else:
+            other.execute("SET idle_in_transaction_session_timeout = 0; SET lock_timeout = 0")
+            other.execute("SET application_name = psql; BEGIN; SELECT * FROM status FOR UPDATE")
+        yield
+        assert not registry.healthy
+        other.commit()  # it is not a replica, so the server must not have evicted it
+    eventually(lambda: registry.healthy)
+
+
+def test_a_locked_database(database, monkeypatch):
+    monkeypatch.setattr(Postgres, "FROZEN_MS", 400)  # to keep the test short
+    with Server(database) as server:
+        survives(server.address, locked(database, server.running.registry), "lock")
