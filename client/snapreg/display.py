@@ -39,7 +39,7 @@ def duration(microseconds: float) -> str:
     seconds = max(0, int(microseconds // 1_000_000))
     if not seconds:
         return f"{max(0, int(microseconds // 1000))} ms" if microseconds >= 1000 else "0 s"
-    parts = []
+    parts: list[tuple[int, str]] = []
     for unit, length in _UNITS:
         count, seconds = divmod(seconds, length)
         if count or parts:

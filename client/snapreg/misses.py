@@ -31,8 +31,8 @@ def part_labels(snapshot: pb.Snapshot) -> dict[str, str]:
 def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Snapshot | None:
     """The earlier snapshot that best explains a miss, among the first 1,000 given, newest first.
 
-    One that finished beats one that did not, since only that could have been reused. Next, one
-    with the same graph hash beats the rest, and then the newest wins.
+    One that finished beats one that did not, since only that could have been reused. Next comes
+    one with the same key, then one with the same graph hash, and then the newest.
     """
     if not snapshot.name:
         return None
@@ -41,15 +41,13 @@ def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Sn
         for other in islice(of_its_name, limits.BATCH)
         if other.created_at < snapshot.created_at and part_labels(other) == part_labels(snapshot)
     )
-    return max(
-        comparable,
-        key=lambda other: (
-            other.record.finalized,
-            other.record.graph_hash == snapshot.record.graph_hash,
-            other.created_at,
-        ),
-        default=None,
-    )
+
+    def rank(other: pb.Snapshot) -> tuple[int, ...]:
+        same_hash = other.record.graph_hash == snapshot.record.graph_hash
+        same_key = same_hash and other.volume == snapshot.volume
+        return other.record.finalized, same_key, same_hash, other.created_at
+
+    return max(comparable, key=rank, default=None)
 
 
 def differences(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import and_, bindparam, func, select
 
 from snapreg import limits
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import Session
 from snapreg_server.store.snapshots import unpack
-from snapreg_server.store.tables import IS_CLAIMED, executions, snapshots, terms
+from snapreg_server.store.tables import IS_CLAIMED, IS_OPEN, executions, snapshots, terms
 
 _c = snapshots.c
 _MATCHES = select(_c.created_at, _c.id, _c.state).limit(bindparam("limit"))
@@ -32,9 +32,16 @@ _NTH_OF_TERM = (
     .offset(bindparam("skip"))
 )
 
-_OPEN = select(executions.c.id).where(executions.c.ended_at == 0)
-# By way of open executions, since any number of WRITING snapshots may have no claim.
-_CLAIMS = select(_c.body).where(IS_CLAIMED, _c.execution_id.in_(_OPEN)).limit(bindparam("limit"))
+# Only an outer join makes SQLite start from the executions. It would rather walk every WRITING
+# snapshot, claimed or not. `coalesce` keeps it from seeing that an inner join would do.
+_CLAIMS = (
+    select(executions, _c.body)
+    .select_from(
+        executions.outerjoin(snapshots, and_(_c.execution_id == executions.c.id, IS_CLAIMED))
+    )
+    .where(IS_OPEN, func.coalesce(_c.created_at, 0) > 0)
+    .limit(bindparam("limit"))
+)
 _LATEST_EXECUTION = (
     select(executions)
     .where(executions.c.run_id == bindparam("run_id"))
@@ -70,11 +77,11 @@ def reach_of_name(db: Session, name: str, before: int, count: int) -> int:
     return int(row[0]) if row else 0
 
 
-def claims(db: Session) -> tuple[list[Snapshot], bool]:
+def claims(db: Session) -> tuple[list[tuple[Lease, Snapshot]], bool]:
     """A page of the claims in force, in no order, and whether there are more."""
     rows, cut = db.page(_CLAIMS, limit=limits.BATCH + 1)
-    found = unpack(b"".join(row[0] for row in rows[: limits.BATCH]))
-    return list(found), cut or len(rows) > limits.BATCH
+    found = [(Lease(*row[:-1]), unpack(row[-1])[0]) for row in rows[: limits.BATCH]]
+    return found, cut or len(rows) > limits.BATCH
 
 
 def latest_execution(db: Session, run_id: str) -> Lease | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE, Execution, Snapshot
 from snapreg_server.registry import finding, leases
-from snapreg_server.store import browse, executions, status, uses
+from snapreg_server.store import browse, status, uses
 from snapreg_server.store.session import SECOND, Session
 from snapreg_server.web.dashboard.inputs import PAGE_SIZE, Inputs
 from snapreg_server.web.dashboard.rendering import Context
@@ -31,7 +31,12 @@ class Place(NamedTuple):
 def view(db: Session, inputs: Inputs, waiters: Callable[[], Mapping[str, int]]) -> Context:
     waiting = waiters()
     claims, more_claims = browse.claims(db)
-    writers = _writers(db, claims, waiting)
+    now = status.read(db)
+    writers = [
+        Writing(claim, leases.describe(lease, now), waiting.get(claim.record.graph_hash, 0))
+        for lease, claim in claims
+    ]
+    writers.sort(key=lambda writer: (-writer.waiters, writer.snapshot.created_at))
     totals = sorted(uses.totals(db), key=lambda total: -total.bytes)
     return {
         "refreshes": True,
@@ -45,19 +50,6 @@ def view(db: Session, inputs: Inputs, waiters: Callable[[], Mapping[str, int]]) 
         "volumes": [(total, _place(db, total.volume)) for total in totals[:_VOLUMES]],
         "recent": finding.listed(db, rpc.ListSnapshotsRequest(page_size=_RECENT)).snapshots,
     }
-
-
-def _writers(db: Session, claims: list[Snapshot], waiting: Mapping[str, int]) -> list[Writing]:
-    """The most awaited first, then the oldest."""
-    now = status.read(db)
-    owners = executions.get_many(db, list({claim.writer.execution_id for claim in claims}))
-    described = {owner.id: leases.describe(owner, now) for owner in owners}
-    writers = [
-        Writing(claim, execution, waiting.get(claim.record.graph_hash, 0))
-        for claim in claims
-        if (execution := described.get(claim.writer.execution_id))
-    ]
-    return sorted(writers, key=lambda writer: (-writer.waiters, writer.snapshot.created_at))
 
 
 def _place(db: Session, volume: str) -> Place | None:

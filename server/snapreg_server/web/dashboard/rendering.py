@@ -36,7 +36,9 @@ def _liveness(execution: Execution) -> str:
 def _dtypes(dtypes: Iterable[DataType.ValueType]) -> str:
     """Repeats are counted, since an element may have thousands of components."""
     stretches = ((display.dtype_name(dtype), len(list(same))) for dtype, same in groupby(dtypes))
-    return ", ".join(f"{name} ({count:,})" if count > 1 else name for name, count in stretches)
+    return ", ".join(
+        f"{n:,} \N{MULTIPLICATION SIGN} {name}" if n > 1 else name for name, n in stretches
+    )
 
 
 _environment = Environment(

@@ -28,6 +28,15 @@ _HEADERS = {"Cache-Control": "no-store"}
 
 
 def routes(registry: Registry) -> list[BaseRoute]:
+    """Call it on the registry's event loop. The pages may be served from another."""
+    loop = asyncio.get_running_loop()
+
+    async def count_waiters() -> dict[str, int]:
+        return registry.signals.waiters()
+
+    def waiters() -> dict[str, int]:
+        return asyncio.run_coroutine_threadsafe(count_waiters(), loop).result()
+
     def page(path: str, template: str, view: View) -> Route:
         async def answer(request: Request) -> Response:
             inputs = Inputs(request.query_params)
@@ -48,7 +57,7 @@ def routes(registry: Registry) -> list[BaseRoute]:
 
     # Every page is at the top level, so relative links also work under a proxy's prefix.
     return [
-        page("/", "overview.html", partial(overview.view, waiters=registry.signals.waiters)),
+        page("/", "overview.html", partial(overview.view, waiters=waiters)),
         page("/snapshots", "snapshots.html", snapshots.search),
         page("/snapshot", "snapshot.html", snapshots.one),
         page("/runs", "runs.html", runs.recent),
