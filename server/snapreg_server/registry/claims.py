@@ -3,6 +3,7 @@
 import secrets
 from typing import NamedTuple
 
+from snapreg import limits
 from snapreg.errors import WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, Writer
@@ -30,6 +31,8 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
 
     if snapshot := snapshots.finalized(tx, *key):
         reuse(tx, snapshot, claimant)
+        build_time = max(0, snapshot.finalized_at - snapshot.created_at)
+        tx.tally(snapshot.volume, hits=1, saved_seconds=build_time / SECOND)
         return Decision(rpc.CLAIM_OUTCOME_REUSE, snapshot)
     if request.reuse_only:
         return Decision(rpc.CLAIM_OUTCOME_MISSING)
@@ -58,8 +61,6 @@ def reuse(tx: Transaction, snapshot: Snapshot, reader: Lease) -> None:
     snapshots.save(tx, snapshot)
     uses.pin(tx, snapshot, reader.id)
     uses.add_reader(tx, snapshot, reader.run_id)
-    build_time = max(0, snapshot.finalized_at - snapshot.created_at)
-    tx.tally(snapshot.volume, hits=1, saved_seconds=build_time / SECOND)
 
 
 def refuse_later(tx: Transaction, execution_id: str, claim_id: str) -> None:
@@ -70,7 +71,8 @@ def refuse_later(tx: Transaction, execution_id: str, claim_id: str) -> None:
 
 
 def _given_up(execution_id: str, claim_id: str) -> str:
-    return f"given up:{execution_id}:{claim_id}"
+    """Kept among the request ids, and longer than any of them can be."""
+    return f"given up {len(execution_id)} {execution_id} {claim_id}".rjust(limits.ID_BYTES + 1)
 
 
 def _grant(tx: Transaction, request: rpc.ClaimSnapshotRequest, writer: Lease) -> Snapshot:

@@ -5,6 +5,7 @@ import secrets
 from snapreg import limits
 from snapreg.errors import AlreadyExists
 from snapreg.v1 import registry_pb2 as rpc
+from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.registry import claims, leases, states
 from snapreg_server.store import executions, runs, snapshots, uses
 from snapreg_server.store.executions import Lease
@@ -36,25 +37,21 @@ def start(tx: Transaction, request: rpc.StartExecutionRequest) -> rpc.StartExecu
 
 def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatResponse:
     lease = executions.renew(tx, leases.require_open(tx, request.execution_id))
-    in_force = (
-        snapshots.claims_of_execution(tx, lease.id) if request.held or request.given_up else {}
-    )
+    in_force: dict[str, list[Snapshot]] = {}
+    if request.held or request.given_up:
+        for claim in snapshots.claims_of_execution(tx, lease.id):
+            in_force.setdefault(claim.id, []).append(claim.snapshot)
     for given_up in request.given_up:
         claims.refuse_later(tx, lease.id, given_up.claim_id)
-        if snapshot := in_force.pop(given_up.claim_id, None):
+        for snapshot in in_force.pop(given_up.claim_id, []):
             states.move(tx, snapshot, states.ABANDONED, given_up.reason or "given up")
-    lost = []
-    for held in request.held:
-        snapshot = in_force.get(held.claim_id)
-        if snapshot is None:
-            lost.append(held.claim_id)
-        elif held.progress != snapshot.writer.progress:
-            snapshot.writer.progress.CopyFrom(held.progress)
-            snapshot.writer.progress.DiscardUnknownFields()  # they would escape the size limit
-            snapshots.save(tx, snapshot)
-    for snapshot in snapshots.get_many(tx, list(request.pin_snapshot_ids)):
-        if snapshot.state != states.DELETED:
-            uses.pin(tx, snapshot, lease.id)
+    for claim_id, progress in {held.claim_id: held.progress for held in request.held}.items():
+        for snapshot in in_force.get(claim_id, []):
+            if progress != snapshot.writer.progress:
+                snapshot.writer.progress.CopyFrom(progress)
+                snapshots.save(tx, snapshot)
+    uses.pin_ids(tx, list(request.pin_snapshot_ids), lease.id)
+    lost = [held.claim_id for held in request.held if held.claim_id not in in_force]
     return rpc.HeartbeatResponse(lost_claim_ids=lost, epoch=tx.status.epoch)
 
 
@@ -66,7 +63,7 @@ def end(tx: Transaction, request: rpc.EndExecutionRequest) -> rpc.EndExecutionRe
 
 
 def close(tx: Transaction, lease: Lease, reason: str) -> None:
-    for snapshot in snapshots.claims_of_execution(tx, lease.id).values():
-        states.move(tx, snapshot, states.ABANDONED, reason)
+    for claim in snapshots.claims_of_execution(tx, lease.id):
+        states.move(tx, claim.snapshot, states.ABANDONED, reason)
     uses.unpin_all(tx, lease.id)
     executions.end(tx, lease)

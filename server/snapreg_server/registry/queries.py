@@ -28,7 +28,7 @@ def list_snapshots(db: Session, request: rpc.ListSnapshotsRequest) -> bytes:
 
 
 def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse:
-    prefix = request.snapshot_id
+    prefix = request.snapshot_id.lower()
     found = snapshots.starting_with(db, prefix) if len(prefix) >= 4 else []
     if not found:
         raise NotFound(f"no snapshot has the id {prefix!r}; give at least its first four digits")

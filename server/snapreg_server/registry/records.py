@@ -11,14 +11,14 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.registry import claims, leases, states
 from snapreg_server.registry.states import DUPLICATE, FINALIZED, WRITING
-from snapreg_server.store import runs, search, snapshots, uses
+from snapreg_server.store import executions, runs, search, snapshots, uses
 from snapreg_server.store.transaction import Transaction
 
 
 def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
     # A copy, since a mutation may be run again.
     given = list(rpc.RegisterSnapshotsResponse(snapshots=request.snapshots).snapshots)
-    known = {s.id: s for s in snapshots.get_many(tx, [s.id for s in given if s.id])}
+    known = _stored(tx, given)
     taken = snapshots.finalized_keys(tx, [s.record.graph_hash for s in given])
     now = tx.status.now
     new = []
@@ -55,6 +55,25 @@ def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
     return b"".join(bodies.get(s.id) or snapshots.pack(s) for s in given)
 
 
+def _stored(tx: Transaction, given: list[Snapshot]) -> dict[str, Snapshot]:
+    """Those whose ids are stored. An id costs its whole snapshot each time that it is named."""
+    chosen = [s for s in given if s.id]
+    sizes = snapshots.sizes(tx, [s.id for s in chosen])
+    stored_ids = list(sizes)
+    repeated = 0
+    for snapshot in chosen:
+        if snapshot.id in sizes:
+            repeated += sizes[snapshot.id]
+        else:
+            sizes[snapshot.id] = min(snapshot.ByteSize(), limits.SNAPSHOT_BYTES)
+    if repeated > 2 * limits.REQUEST_BYTES:  # room to repeat any batch that was once accepted
+        raise InvalidArgument(
+            f"snapshots: their ids name {repeated:,} bytes that are already registered; "
+            f"the limit is {2 * limits.REQUEST_BYTES:,}. Send fewer at a time."
+        )
+    return {s.id: s for s in snapshots.get_many(tx, stored_ids)}
+
+
 def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.FinalizeSnapshotResponse:
     stored = states.require(tx, request.snapshot_id)
     is_claim = stored.HasField("writer")
@@ -81,6 +100,10 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
         snapshot.ClearField("files")
         if snapshot != stored or not same_files:
             raise WrongState(f"{states.explain(stored)} with other values, which cannot change")
+        # The key may have another answer by now, which the writer is about to read.
+        writer = executions.get(tx, snapshot.writer.execution_id)
+        if winner and writer and not writer.ended_at:
+            uses.pin(tx, winner, writer.id)
     if snapshot.state == FINALIZED:
         winner = None
     return rpc.FinalizeSnapshotResponse(snapshot=snapshot, winner=winner)
@@ -114,6 +137,17 @@ def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapsh
     return snapshot
 
 
+def _given_size(snapshot: Snapshot) -> int:
+    """Leaves out what the registry adds, or one registered at the limit could never finalize."""
+    given = Snapshot()
+    given.CopyFrom(snapshot)
+    for field, _ in given.ListFields():
+        if field.number >= Snapshot.STATE_FIELD_NUMBER or field.name in ("id", "files"):
+            given.ClearField(field.name)  # type: ignore[arg-type]
+    given.record.finalized = False
+    return given.ByteSize()
+
+
 def _measure(snapshot: Snapshot, field: str) -> None:
     """Counts its files, and refuses it if the rest is too large to list."""
     size = snapshot.ByteSize()
@@ -121,7 +155,7 @@ def _measure(snapshot: Snapshot, field: str) -> None:
         size -= Snapshot(files=files).ByteSize()
         snapshot.file_count = len(files)
         snapshot.total_bytes = sum(file.size for file in files)
-    if size > limits.SNAPSHOT_BYTES:
+    if size > limits.SNAPSHOT_BYTES and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
         raise InvalidArgument(
             f"{field}: takes {size:,} bytes without its files; "
             f"the limit is {limits.SNAPSHOT_BYTES:,}"

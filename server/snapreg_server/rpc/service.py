@@ -9,12 +9,10 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor_pb2 import MethodOptions
-from google.protobuf.message import DecodeError, Message
 
 from snapreg.errors import (
     REASON_TRAILER,
     Error,
-    InvalidArgument,
     Overloaded,
     PermissionDenied,
     Unauthenticated,
@@ -25,7 +23,7 @@ from snapreg_server.metrics import Metrics
 from snapreg_server.registry.core import Registry
 from snapreg_server.registry.retries import serialized
 from snapreg_server.rpc.methods import handlers
-from snapreg_server.rpc.validation import validate
+from snapreg_server.rpc.wire import parse
 from snapreg_server.security import Security
 
 log = logging.getLogger("snapreg.server")
@@ -100,7 +98,7 @@ class Service(grpc.GenericRpcHandler):
 
     def _handler(self, name: str, lane: Lane) -> Callable[[bytes, Context], Awaitable[bytes]]:
         request_type = getattr(registry_pb2, f"{name}Request")
-        rule = self._rules.get(name)
+        rule = None if name == "Watch" else self._rules[name]
         calls = self._metrics.calls[name]
         tally = {"LookupByGraphHash": self._tally_one, "BatchLookupByGraphHash": self._tally_many}
         count_hits = tally.get(name)
@@ -115,9 +113,9 @@ class Service(grpc.GenericRpcHandler):
                 lane.enter(size)
                 try:
                     if large:
-                        request = await asyncio.to_thread(_parse, request_type, data)
+                        request = await asyncio.to_thread(parse, request_type, data)
                     else:
-                        request = _parse(request_type, data)
+                        request = parse(request_type, data)
                     if rule is None:
                         return await self._watch(request, context)
                     answer = serialized(await rule(request, large))
@@ -168,12 +166,3 @@ class Service(grpc.GenericRpcHandler):
         context.set_details(str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore"))
         context.set_trailing_metadata(((REASON_TRAILER, error.reason),))
         return error.code
-
-
-def _parse(request_type: type[Message], data: bytes) -> Any:
-    try:
-        request = request_type.FromString(data)
-    except DecodeError:
-        raise InvalidArgument(f"the request is not a {request_type.__name__}") from None
-    validate(request)
-    return request

@@ -9,6 +9,7 @@ from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from snapreg import limits
 from snapreg.errors import InvalidArgument
@@ -58,6 +59,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "size": (0, 2**63 // limits.FILES),  # so that a snapshot's total fits 64 bits
 }
 _FIRST_OUTPUT_FIELD = resources_pb2.Snapshot.STATE_FIELD_NUMBER
+_GROUP = 3  # a wire type
 _ID = re.compile("[0-9a-f]{32}")
 
 
@@ -74,29 +76,46 @@ class _Bad(Exception):
 
 
 def validate(request: Message) -> None:
-    """Also clears the fields of a Snapshot that only the registry may set."""
+    """Also clears what is not the caller's to store, such as a Snapshot's state."""
     try:
         _CHECKS[request.DESCRIPTOR.name](request)
     except _Bad as bad:
         raise InvalidArgument(f"{bad.path.lstrip('.')}: {bad.problem}") from None
 
 
+def most_entries(field: Any) -> int:
+    """0 unless the field is repeated."""
+    # `label` went in protobuf 7, and `is_repeated` only came in 6; every version has this default.
+    return _COUNTS.get(field.name, limits.BATCH) if field.default_value == [] else 0
+
+
 def _message(descriptor: Descriptor) -> Check:
     required = _REQUIRED.get(descriptor.name, [])
     most_bytes = _MESSAGE_BYTES.get(descriptor.name)
     checks = {field: _field(field) for field in descriptor.fields}
-    prepare = _prepare_snapshot if descriptor.name == "Snapshot" else None
+    is_snapshot = descriptor.name == "Snapshot"
+    is_kept_whole = is_snapshot or descriptor.file.name == tensorflow_pb2.DESCRIPTOR.name
+    # These are stored too, and unknown fields in them would escape the size limits.
+    is_trimmed = descriptor.name in ("File", "Progress")
+    if is_snapshot:
+        checks = {f: c for f, c in checks.items() if f.number < _FIRST_OUTPUT_FIELD}
 
     def check(message: Any) -> None:
-        if prepare:
-            prepare(message)
+        if is_snapshot:
+            _snapshot(message)
+        if is_trimmed:
+            message.DiscardUnknownFields()
+        elif is_kept_whole and (unknown := UnknownFieldSet(message)):
+            _unknown_fields(unknown, descriptor)
         if most_bytes and message.ByteSize() > most_bytes:
             raise _Bad(f"is over the limit of {most_bytes:,} bytes")
         for name in required:
             if not getattr(message, name):
                 raise _Bad("must not be empty", f".{name}")
         for field, value in message.ListFields():
-            if check_field := checks[field]:
+            if field not in checks:
+                message.ClearField(field.name)
+            elif check_field := checks[field]:
                 try:
                     check_field(value)
                 except _Bad as bad:
@@ -105,23 +124,30 @@ def _message(descriptor: Descriptor) -> Check:
     return check
 
 
-def _prepare_snapshot(snapshot: resources_pb2.Snapshot) -> None:
+def _snapshot(snapshot: resources_pb2.Snapshot) -> None:
     if not snapshot.record.graph_hash:
         raise _Bad("must not be empty", ".record.graph_hash")
     if snapshot.id and not _ID.fullmatch(snapshot.id):
         raise _Bad("must be empty, or 32 lower-case hex digits", ".id")
-    for field, _ in snapshot.ListFields():
-        if field.number >= _FIRST_OUTPUT_FIELD:
-            snapshot.ClearField(field.name)  # type: ignore[arg-type]
+
+
+def _unknown_fields(unknown: Any, descriptor: Descriptor) -> None:
+    """They are stored as they come, so they must not trouble whoever reads them back."""
+    for field in unknown:
+        # Groups nest without bound, and one answer too deep to parse would spoil every list.
+        if field.wire_type == _GROUP:
+            raise _Bad(f"its unknown field {field.field_number} is a group, which proto3 lacks")
+        # Another protobuf library might read a value here that was never checked.
+        if known := descriptor.fields_by_number.get(field.field_number):
+            raise _Bad("is not encoded as its type requires", f".{known.name}")
 
 
 def _field(field: Any) -> Check | None:
-    most = _COUNTS.get(field.name, limits.BATCH)
+    most = most_entries(field)
     if field.message_type and field.message_type.GetOptions().map_entry:
         key, value = (_value(part) for part in field.message_type.fields)
         return _map(_label_name(key) if field.name == "labels" else key, value, most)
-    # `label` went in protobuf 7, and `is_repeated` only came in 6; every version has this default.
-    if field.default_value != []:
+    if not most:
         return _value(field)
     if field.name == "files":
         return _files(_each(_value(field), most))

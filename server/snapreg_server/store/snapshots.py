@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.wrappers_pb2 import BytesValue
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import bindparam, func, insert, select, update
 
 from snapreg.v1.registry_pb2 import ListSnapshotsResponse
 from snapreg.v1.resources_pb2 import FileList, Snapshot
@@ -33,6 +33,7 @@ _DROP_FILES = file_lists.delete().where(file_lists.c.snapshot == bindparam("snap
 
 _BY_ID = select(_c.body).where(_c.id == bindparam("id"))
 _BY_IDS = select(_c.body).where(among(_c.id, "ids"))
+_SIZES = select(_c.id, func.length(_c.body)).where(among(_c.id, "ids"))
 _BY_PREFIX = select(_c.body).where(_c.id >= bindparam("low"), _c.id < bindparam("high")).limit(2)
 _FILES = select(file_lists.c.body).where(file_lists.c.snapshot == bindparam("snapshot"))
 
@@ -126,6 +127,11 @@ def get_many(db: Session, ids: Sequence[str]) -> Sequence[Snapshot]:
     return _unpack_rows(db.all(_BY_IDS, ids=db.dialect.values(ids))) if ids else []
 
 
+def sizes(db: Session, ids: Sequence[str]) -> dict[str, int]:
+    """The bytes in each stored body, which need not be read for that."""
+    return dict(db.all(_SIZES, ids=db.dialect.values(ids))) if ids else {}
+
+
 def starting_with(db: Session, prefix: str) -> Sequence[Snapshot]:
     """At most two, which is enough to tell whether the prefix is ambiguous."""
     return _unpack_rows(db.all(_BY_PREFIX, low=prefix, high=prefix + "g"))
@@ -172,6 +178,8 @@ def claim_of_key(db: Session, graph_hash: str, volume: str) -> Claim | None:
     return Claim(row[0], unpack(row[1])[0]) if row else None
 
 
-def claims_of_execution(db: Session, execution_id: str) -> dict[str, Snapshot]:
+def claims_of_execution(db: Session, execution_id: str) -> list[Claim]:
+    """Oldest first. A client may have used one claim id for several keys."""
     rows = db.all(_CLAIMS_OF_EXECUTION, execution_id=execution_id)
-    return {claim_id: unpack(body)[0] for claim_id, body in rows}
+    found = [Claim(claim_id, unpack(body)[0]) for claim_id, body in rows]
+    return sorted(found, key=lambda claim: claim.snapshot.created_at)

@@ -1,19 +1,23 @@
 """Who reads and pins a snapshot, and each volume's totals."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
 from snapreg import limits
-from snapreg.v1.resources_pb2 import Reader, Snapshot
+from snapreg.v1.resources_pb2 import SNAPSHOT_STATE_DELETED, Reader, Snapshot
 from snapreg_server.store import search
-from snapreg_server.store.dialects import InsertIfNew
+from snapreg_server.store.dialects import InsertIfNew, among
 from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import Session
-from snapreg_server.store.tables import executions, pins, readers, volumes
+from snapreg_server.store.tables import executions, pins, readers, snapshots, volumes
 from snapreg_server.store.transaction import Transaction
 
 _PIN = InsertIfNew(pins)
+_PINNABLE = select(snapshots.c.created_at).where(
+    among(snapshots.c.id, "ids"), snapshots.c.state != SNAPSHOT_STATE_DELETED
+)
 _UNPIN = delete(pins).where(pins.c.execution_id == bindparam("execution_id"))
 _PINNED_BY = (
     select(executions)
@@ -42,6 +46,12 @@ class Totals(NamedTuple):
 
 def pin(tx: Transaction, snapshot: Snapshot, execution_id: str) -> None:
     tx.write(_PIN, snapshot=snapshot.created_at, execution_id=execution_id)
+
+
+def pin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> None:
+    """Skips those that are unknown or deleted."""
+    rows = tx.all(_PINNABLE, ids=tx.dialect.values(ids)) if ids else []
+    tx.write_many(_PIN, [{"snapshot": row[0], "execution_id": execution_id} for row in rows])
 
 
 def unpin_all(tx: Transaction, execution_id: str) -> None:
