@@ -4,13 +4,13 @@ VENV ?= .venv
 EXTRAS ?= test
 STUBS_VENV ?= .venv-stubs
 
-.PHONY: run test lint stubs
+.PHONY: run test lint stubs bench
 
 run: $(VENV)/.has-server
 	$(VENV)/bin/snapreg-server serve
 
 test: $(VENV)/.has-$(EXTRAS)
-	$(VENV)/bin/pytest -n auto
+	$(VENV)/bin/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
@@ -18,6 +18,11 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/buf lint protos
+
+# The peers pin many packages, so they get an environment of their own.
+bench:
+	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
+	.venv-bench/bin/python -m benchmarks $(SUITE)
 
 # The generator needs Python 3.12 or older, and a protobuf of its own.
 stubs: $(STUBS_VENV)/.ready

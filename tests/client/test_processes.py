@@ -1,6 +1,5 @@
 """Jobs as real processes: racing, killed, paused, interrupted and forked."""
 
-import os
 import signal
 import time
 from collections import Counter
@@ -8,6 +7,7 @@ from collections import Counter
 import pytest
 
 import snapreg
+from tests.support import needs
 from tests.support.processes import eventually
 
 sqlite_only = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
@@ -163,7 +163,7 @@ def test_workers_use_a_client_that_was_sent_to_them(server, registry, job, metho
 
 
 @sqlite_only
-@pytest.mark.skipif(not os.environ.get("CI"), reason="idles for 85 s; set CI=true to run it")
+@pytest.mark.skipif(not needs.FULL_SUITE, reason="idles for 85 s")
 def test_a_long_idle_wait_survives_the_keepalive_settings(server, calls, capfd):
     """gRPC hangs up on the third ping that it finds too eager; the client sends one every 20 s."""
     calls.claim(calls.start("writer", lease=3600), "h")

@@ -6,10 +6,12 @@ import shutil
 
 import pytest
 
+FULL_SUITE = bool(os.environ.get("SNAPREG_TEST_ALL"))  # CI sets it
+
 
 def missing(what):
-    if os.environ.get("CI") and not os.environ.get("SNAPREG_TEST_BARE"):
-        pytest.fail(f"{what} is missing, and CI must not skip")
+    if FULL_SUITE:
+        pytest.fail(f"{what} is missing, and the full suite does not skip")
     pytest.skip(f"needs {what}", allow_module_level=True)
 
 

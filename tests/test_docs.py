@@ -1,0 +1,44 @@
+"""Every `python` and `sh` example in the manual runs, in order, against a fresh server."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from snapreg_server.testing import Server
+from tests.support import needs
+
+TOP = Path(__file__).parents[1]
+PAGES = sorted([*TOP.glob("*.md"), *TOP.glob("docs/*.md")])
+
+
+def program(page):
+    """A page's examples as one Python program."""
+    blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S)
+    shell = "__import__('subprocess').run(['bash', '-eo', 'pipefail', '-c', {!r}], check=True)\n"
+    return "\n".join(code if kind == "python" else shell.format(code) for kind, code in blocks)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if program(page)], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path):
+    code = program(page)
+    if "import tensorflow" in code:
+        needs.package("tensorflow")
+    if "grpcurl " in code:
+        needs.program("grpcurl")
+    (tmp_path / "page.py").write_text(code)
+    with Server() as server:
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = {**os.environ, "SNAPREG_ADDRESS": server.address, "PATH": path}
+        subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
