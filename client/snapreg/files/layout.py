@@ -31,7 +31,15 @@ def graph_hash_of(key: str) -> str:
 
 def directory_of(snapshot: Snapshot) -> str:
     """Where `materialize` puts an attempt. The hash's start is only there to help people."""
+    named = DIRECTORY.fullmatch(snapshot.path.removesuffix(f"/{DATA}"))
+    if named and snapshot.id == adopted_id(named["id"], snapshot.volume):
+        return named[0]
     return f"{re.sub('[^0-9A-Za-z]', '_', snapshot.record.graph_hash[:24])}-{snapshot.id}"
+
+
+def adopted_id(own_id: str, volume: str) -> str:
+    """The id that import gives a directory whose own is abandoned, or is on another volume."""
+    return hashlib.sha256(f"{own_id} {volume}".encode()).hexdigest()[:32]
 
 
 def data_of(snapshot: Snapshot) -> str:

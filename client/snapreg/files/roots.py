@@ -216,7 +216,7 @@ class RemoteRoot(Root):
         # traffic, so the store's own tag stands in.
         return [
             File(path=name, size=info["size"], checksum=_tag(info))
-            for name, info in sorted(self._listing(path).items())
+            for name, info in sorted(self.listing(path).items())
         ]
 
     def checksum(self, path: str) -> str:
@@ -236,7 +236,7 @@ class RemoteRoot(Root):
             self.filesystem.rm(self._fresh(path), recursive=True)
 
     def _sizes(self, path: str, files: list[File]) -> Iterator[int | None]:
-        listing = self._listing(path)
+        listing = self.listing(path)
         for file in files:
             # fsspec's listings swallow errors, so only asking for a file proves that it is gone.
             info = listing.get(file.path)
@@ -248,7 +248,7 @@ class RemoteRoot(Root):
         except FileNotFoundError:
             return None
 
-    def _listing(self, path: str) -> dict[str, dict[str, int]]:
+    def listing(self, path: str) -> dict[str, dict[str, int]]:
         top = self._fresh(path)
         found = self.filesystem.find(top, detail=True)
         return {
