@@ -2,12 +2,12 @@
 
 import click
 
-from snapreg.cli import changes, exits, runs, show, snapshots
+from snapreg.cli import changes, exits, runs, show, snapshots, storage
 
 
 @click.group(
     cls=exits.Group,
-    commands=[*snapshots.COMMANDS, show.show, *runs.COMMANDS, *changes.COMMANDS],
+    commands=[*snapshots.COMMANDS, show.show, *runs.COMMANDS, *changes.COMMANDS, *storage.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=exits.SUMMARY,
 )

@@ -47,6 +47,10 @@ def heading(text: str) -> None:
     click.echo("\n" + click.style(printable(text), bold=True))
 
 
+def coloured(word: str, width: int) -> str:
+    return click.style(word, fg=_COLOURS.get(word)) + " " * (width - len(word))
+
+
 def age(at: int) -> str:
     return display.age(at, time.time_ns() // 1000)
 
@@ -95,8 +99,8 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> int:
         spare = width - cell_len(cell)
         if spare < 0:
             return set_cell_size(cell, width - 1) + "…"
-        if column.state and cell in _COLOURS:
-            cell = click.style(cell, fg=_COLOURS[cell])
+        if column.state:
+            return coloured(cell, width)
         return " " * spare + cell if column.number else cell + " " * spare
 
     def joined(row: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from snapreg.files.materialize import part_labels
 from snapreg.files.progress import report_progress
 from snapreg.files.roots import open_root
 from snapreg.files.sources import Sources, StrPath
-from snapreg.tf import blocks, private
+from snapreg.tf import blocks, private, saved
 from snapreg.tf.clients import client_or_default
 from snapreg.tf.hashing import HashedPipeline
 from snapreg.v1 import resources_pb2 as pb
@@ -79,6 +79,10 @@ def load(
 ) -> tf.data.Dataset:
     """Opens a snapshot, or a list of parts, by graph hash, without the pipeline's code."""
     registry, where = client_or_default(registry), open_root(root)
+    if isinstance(graph_hash, str):
+        imported = saved.load(registry, where, graph_hash)
+        if imported is not None:
+            return imported
     hashes = [graph_hash] if isinstance(graph_hash, str) else graph_hash
     snapshots = [blocking(reuse.existing)(registry, where, str(each)) for each in hashes]
     for found in snapshots:
