@@ -144,7 +144,7 @@ def test_a_slow_watcher_is_served_no_faster_than_it_reads(server, monkeypatch):
         assert sum(read) > 7 * limits.PAGE_BYTES
 
 
-def test_a_burst_gets_through_by_retrying(tmp_path):
+def test_a_burst_gets_through_by_retrying(tmp_path, capfd):
     async def burst(address):
         async with snapreg.aio.Client(address, timeout=120) as client:
             return await asyncio.gather(*(client.register(done(f"key{n}")) for n in range(5000)))
@@ -152,7 +152,7 @@ def test_a_burst_gets_through_by_retrying(tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 1024), hard))
     try:
-        with ServerProcess(tmp_path / "snapreg.db") as server:
+        with ServerProcess(tmp_path / "snapreg.db", "--max-calls", 10) as server:
             if psutil.LINUX:  # it has raised its limit, so that each job can have a connection
                 limit = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
                 assert limit == (hard, hard)
@@ -161,5 +161,6 @@ def test_a_burst_gets_through_by_retrying(tmp_path):
                 stored = [snapshot.id for snapshot in client.list_snapshots()]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert "refused 'RegisterSnapshots'" in capfd.readouterr().err
     assert len(stored) == 5000
     assert set(stored) == {snapshot.id for snapshot in registered}

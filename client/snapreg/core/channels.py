@@ -117,6 +117,8 @@ def translated(error: Any) -> errors.Error:
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:  # from gRPC itself, or a proxy
         too_large = re.search("larger than max|exceeds (soft |hard )?limit", details)
         return (errors.InvalidArgument if too_large else errors.Overloaded)(details)
+    if error.code() == grpc.StatusCode.CANCELLED:  # also how gRPC sheds a flood of calls
+        return errors.Unavailable("the call was dropped; the server is overloaded or stopping")
     _, never_connected, cause = details.rpartition("last error: ")
     for signs, meaning in _TLS_MISMATCHES.items():
         if never_connected and re.search(signs, cause):
