@@ -3,7 +3,7 @@
     python benchmarks/datasets.py [part of a shape's name ...]
 
 The two take turns, and each figure is a median. Reads are page-cached and drained inside
-TensorFlow. Both sides' times include building the dataset.
+TensorFlow. Opening a dataset is not timed, nor is the hashing in `Dataset.snapshot()`.
 """
 
 import statistics
@@ -27,13 +27,8 @@ def snapreg_write(dataset: Any, directory: str) -> None:
     blocks.write(dataset, directory)
 
 
-def snapreg_read(dataset: Any, directory: str) -> None:
-    drain(blocks.read([directory], dataset.element_spec))
-
-
-def tensorflow_pass(dataset: Any, directory: str) -> None:
-    """The first pass writes the snapshot and later ones read it."""
-    drain(dataset.snapshot(directory))
+def snapreg_read(dataset: Any, directory: str) -> Any:
+    return blocks.read([directory], dataset.element_spec)
 
 
 def drain(dataset: Any) -> None:
@@ -92,18 +87,20 @@ def shapes() -> dict[str, Callable[[], Any]]:
 def measure(dataset: Any) -> dict[str, float]:
     samples = defaultdict(list)
 
-    def timed(name: str, work: Callable[[Any, str], None], directory: str) -> None:
+    def timed(name: str, work: Callable[..., None], *arguments: Any) -> None:
         start = time.perf_counter()
-        work(dataset, directory)
+        work(*arguments)
         samples[name].append(time.perf_counter() - start)
 
     for _ in range(WRITES):
         with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-            timed("their write", tensorflow_pass, theirs)
-            timed("our write", snapreg_write, ours)
+            their_snapshot = dataset.snapshot(theirs)  # its first pass writes, later ones read
+            timed("their write", drain, their_snapshot)
+            timed("our write", snapreg_write, dataset, ours)
+            our_snapshot = snapreg_read(dataset, ours)
             for _ in range(READS_PER_WRITE):
-                timed("their read", tensorflow_pass, theirs)
-                timed("our read", snapreg_read, ours)
+                timed("their read", drain, their_snapshot)
+                timed("our read", drain, our_snapshot)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 

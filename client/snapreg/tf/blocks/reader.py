@@ -29,9 +29,8 @@ def read(directories: Sequence[str], element_spec: Any = None) -> Any:
     columns = columns_of(spec)
 
     blocks = _blocks(directories, manifests, len(columns)).prefetch(2)
-    dataset = (
-        private.map_inline(blocks, lambda *block: _parse(columns, *block)).prefetch(2).unbatch()
-    )
+    parsed = private.map_inline(blocks, lambda *block: _parse(columns, *block))
+    dataset = parsed.prefetch(2).unbatch()
     if not all(column.stacked for column in columns):
         dataset = private.map_inline(dataset, lambda *rows: _element(spec, columns, rows))
     count = sum(manifest.num_elements for manifest in manifests)
