@@ -78,6 +78,7 @@ def description(root: Root, directory: str) -> Snapshot:
         TypeError,
         ParseError,
         RecursionError,
+        SystemError,  # protobuf's, for a field name that is not valid Unicode
     ) as error:
         raise Damaged(f"{root.uri}/{path} is missing or damaged ({error})") from error
     if directory_of(snapshot) != directory or not is_ours(snapshot):

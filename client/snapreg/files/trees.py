@@ -28,18 +28,23 @@ def child(root: Root, path: str) -> Root:
 
 def children(root: Root) -> dict[str, bool]:
     """Each name in it, in order, and whether that is a directory. A link is not."""
+    try:
+        return dict(sorted(_children(root).items()))
+    except FileNotFoundError:  # an object store cannot tell this from being empty
+        return {}
+
+
+def _children(root: Root) -> dict[str, bool]:
     if isinstance(root, RemoteRoot):
         root.filesystem.invalidate_cache()
         prefix = f"{root.path}/"
-        found = {
+        return {
             info["name"].removeprefix(prefix).rstrip("/"): info["type"] == "directory"
             for info in root.filesystem.ls(root.path, detail=True)
             if info["name"].startswith(prefix) and info["name"] != prefix
         }
-    else:
-        with os.scandir(root.location) as entries:
-            found = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
-    return dict(sorted(found.items()))
+    with os.scandir(root.location) as entries:
+        return {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
 
 
 def inventory(root: Root, path: str) -> dict[str, int]:

@@ -19,6 +19,8 @@ _OPEN_SHARDS = 32
 # Snappy comes last: it alone has no header that would rule a file out.
 _COMPRESSIONS = ("", "GZIP", "ZLIB", "SNAPPY")
 
+_as_is = tf.autograph.experimental.do_not_convert
+
 
 def load(registry: Client, root: Root, graph_hash: str) -> Any:
     """The dataset, pinned and checked, or None if nothing was imported with this hash."""
@@ -48,14 +50,9 @@ def _read(parent: Root, snapshot: pb.Snapshot) -> Any:
     shards = [[f"{top}/{path}" for path in shard] for shard in _shards(snapshot)]
     compression = _compression(shards[0][0], spec) if shards else ""
 
-    def read_shard(paths: Any) -> Any:
-        return tf.data.Dataset.from_tensor_slices(paths).flat_map(
-            lambda path: _elements(path, spec, compression)
-        )
-
     paths = tf.ragged.constant(shards, tf.string, ragged_rank=1)
     dataset = tf.data.Dataset.from_tensor_slices(paths).interleave(
-        tf.autograph.experimental.do_not_convert(read_shard), cycle_length=_OPEN_SHARDS
+        _as_is(lambda shard: _elements(shard, spec, compression)), cycle_length=_OPEN_SHARDS
     )
     if (count := snapshot.record.num_elements) >= 0:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
@@ -76,23 +73,27 @@ def _shards(snapshot: pb.Snapshot) -> list[list[str]]:
     return [[path for _, path in sorted(files)] for _, files in sorted(shards.items())]
 
 
-def _elements(path: Any, spec: Any, compression: str) -> Any:
-    """One file. `Dataset.load` would read whichever files the directory holds by then."""
+def _elements(paths: Any, spec: Any, compression: str) -> Any:
+    """These very files. `Dataset.load` would read whichever the directory holds by then."""
     dtypes = private.runtime_dtypes(spec)
-    variant = tf.raw_ops.SnapshotChunkDataset(
-        chunk_file=path,
-        compression=compression,
-        output_types=dtypes,
-        output_shapes=[tf.TensorShape(None)] * len(dtypes),
-    )
-    return tf.data.experimental.from_variant(variant, spec)
+
+    def read_file(path: Any) -> Any:
+        variant = tf.raw_ops.SnapshotChunkDataset(
+            chunk_file=path,
+            compression=compression,
+            output_types=dtypes,
+            output_shapes=[tf.TensorShape(None)] * len(dtypes),
+        )
+        return tf.data.experimental.from_variant(variant, spec)
+
+    return tf.data.Dataset.from_tensor_slices(paths).flat_map(_as_is(read_file))
 
 
 def _compression(path: str, spec: Any) -> str:
-    """It is recorded nowhere, but a record has checksums, so only the right one gives an element."""
+    """It is recorded nowhere, but records have checksums, so only the right one reads."""
     for compression in _COMPRESSIONS:
         try:
-            next(iter(_elements(path, spec, compression)))
+            next(iter(_elements([path], spec, compression)))
         except tf.errors.UnimplementedError as error:
             raise Error(f"TensorFlow cannot open {path}: {error.message}") from error
         except (tf.errors.OpError, StopIteration) as error:

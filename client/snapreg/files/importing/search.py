@@ -45,6 +45,8 @@ def _search(start: Root, found: _Found) -> None:
         for directory, names in zip(directories, listings, strict=True):
             if isinstance(names, OSError):
                 found.findings.append(Finding("failed", directory.uri, str(names)))
+            elif directory is start and not names:
+                found.findings.append(Finding("failed", start.uri, "it is empty, or is not there"))
             else:
                 level += [trees.child(directory, n) for n in _sort_out(directory, names, found)]
 
