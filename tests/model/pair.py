@@ -53,6 +53,10 @@ def agree(actual, expected):
         assert plain(actual) == plain(expected)
 
 
+def _last(snapshots):
+    return snapshots[-1].revision if snapshots else 0
+
+
 class Pair:
     """The server may hold earlier histories. `close` leaves nothing that could change later."""
 
@@ -137,7 +141,7 @@ class Pair:
         """The watch that stays open must have delivered each change once, in order."""
         expected = [s for _, s in self.model.events if s.revision > self._cursor.revision]
         found = []
-        while len(found) < len(expected):
+        while _last(found) < _last(expected):
             response = next(self._watch)
             assert response.snapshots, "the watch fell idle with changes still to deliver"
             found += response.snapshots
@@ -152,7 +156,7 @@ class Pair:
 
         def replay():
             found = list(next(stream).snapshots)
-            while isinstance(expected, list) and len(found) < len(expected):
+            while isinstance(expected, list) and _last(found) < _last(expected):
                 found += next(stream).snapshots
             return found
 

@@ -8,9 +8,10 @@ import os
 import sys
 from collections import Counter
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -21,7 +22,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.model.model import DAY, DUPLICATE, FINALIZED, WRITING
+from snapreg_server.registry import records, retirement, retries, states
+from snapreg_server.store import history, snapshots
+from snapreg_server.store.session import SECOND, Clock
+from snapreg_server.testing import Server
+from tests.model.model import ABANDONED, DAY, DUPLICATE, FINALIZED, WRITING
 from tests.model.pair import BECAUSE, Pair
 from tests.support.processes import eventually
 
@@ -154,9 +159,7 @@ class History(RuleBasedStateMachine):
 
     def mutate(self, method, model_fields=None, **fields):
         if method not in ("StartExecution", "Heartbeat", "EndExecution", "ClaimSnapshot"):
-            fields["request_id"] = self.pick(
-                "", self.fresh(), self.usually([self.fresh()], [self.prefix])
-            )
+            fields["request_id"] = self.pick("", self.fresh(), self.fresh(), self.prefix)
         self.sent.append((method, fields, model_fields))
         return self.pair.ask(method, fields, model_fields)
 
@@ -275,15 +278,15 @@ class History(RuleBasedStateMachine):
 
     @rule()
     def register(self, key=None):
-        snapshots = []
+        batch = []
         for _ in range(self.pick(1, 2, 3)):
             graph_hash, volume = key or self.key()
             record = {"graph_hash": graph_hash, "run_id": self.name(3)}
             record["finalized"] = self.pick(True, True, False)
             chosen_id = self.pick(self.prefix + "f" * 24, *list(self.model.entries)[-2:])
             fields = self.perhaps(id=chosen_id, run_id=self.name(3), files=self.files())
-            snapshots.append({"record": record, "volume": volume, **fields, **self.description()})
-        self.mutate("RegisterSnapshots", snapshots=snapshots)
+            batch.append({"record": record, "volume": volume, **fields, **self.description()})
+        self.mutate("RegisterSnapshots", snapshots=batch)
 
     @precondition(lambda self: self.sent)
     @rule()
@@ -356,17 +359,69 @@ class History(RuleBasedStateMachine):
         self.pair.check_replay(cursor=cursor, **self.filters())
 
 
-@pytest.mark.timeout(180 + HISTORIES * 5)
-def test_the_server_agrees_with_the_model(server):
+def run_histories(server):
+    """Yields the turns taken so far after each batch, since one batch may miss a rare turn."""
     seen = Counter()
+    for number in range(6):
+        run_batch(seed(number)(lambda: History(server, seen)))
+        yield +seen
+
+
+def run_batch(new_history):
     run_state_machine_as_test(
-        lambda: History(server, seen),
+        new_history,
         settings=settings(
             max_examples=HISTORIES,
             stateful_step_count=80,
             phases=[Phase.generate],  # each attempt to shrink would cost a whole history
             suppress_health_check=list(HealthCheck),
+            report_multiple_bugs=False,
         ),
     )
-    print(dict(seen.most_common()))
-    assert TURNS - set(+seen) == set()
+
+
+@pytest.mark.timeout(180 + HISTORIES * 5)
+def test_the_server_agrees_with_the_model(server):
+    for seen in run_histories(server):
+        if not (missed := TURNS - set(seen)):
+            break
+    print(seen)
+    assert not missed
+
+
+def no_fence(monkeypatch):
+    finalize = records.finalize
+
+    def revive_then_finalize(tx, request):
+        snapshot = states.require(tx, request.snapshot_id)
+        if snapshot.state == ABANDONED and snapshot.HasField("writer"):
+            snapshot.state = WRITING
+            snapshots.save(tx, snapshot)
+        return finalize(tx, request)
+
+    monkeypatch.setattr(records, "finalize", revive_then_finalize)
+
+
+def no_request_ids(monkeypatch):
+    monkeypatch.setattr(retries, "once", lambda rule, request, tx: rule(tx, request))
+
+
+def no_pin_check(monkeypatch):
+    monkeypatch.setattr(retirement, "uses", SimpleNamespace(pinned_by=lambda db, snapshot: []))
+
+
+def a_gap_in_the_watch(monkeypatch):
+    events_after = history.events_after
+
+    def all_but_one(db, revision):
+        rows = events_after(db, revision)
+        return rows[:1] + rows[2:] if len(rows) > 2 else rows
+
+    monkeypatch.setattr(history, "events_after", all_but_one)
+
+
+@pytest.mark.parametrize("fault", [no_fence, no_request_ids, no_pin_check, a_gap_in_the_watch])
+def test_a_broken_server_disagrees(fault, monkeypatch):
+    fault(monkeypatch)
+    with Server(clock=Clock(outage=60 * SECOND)) as server, pytest.raises(AssertionError):
+        list(run_histories(server))

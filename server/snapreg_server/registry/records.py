@@ -156,7 +156,10 @@ def _measure(snapshot: Snapshot, field: str) -> None:
         snapshot.file_count = len(files)
         snapshot.total_bytes = sum(file.size for file in files)
     if size > limits.SNAPSHOT_BYTES and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
-        raise InvalidArgument(
-            f"{field}: takes {size:,} bytes without its files; "
-            f"the limit is {limits.SNAPSHOT_BYTES:,}"
-        )
+        raise oversized(field, size)
+
+
+def oversized(field: str, size: int) -> InvalidArgument:
+    return InvalidArgument(
+        f"{field}: takes {size:,} bytes without its files; the limit is {limits.SNAPSHOT_BYTES:,}"
+    )

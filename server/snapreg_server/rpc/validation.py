@@ -168,7 +168,7 @@ def _value(field: Any) -> Check | None:
 
 def _text(most: int) -> Check:
     def check(text: str) -> None:
-        if len(text) * 4 > most and len(text.encode()) > most:
+        if len(text) * 4 > most and len(text[: most + 1].encode()) > most:
             raise _Bad(f"is over the limit of {most:,} bytes")
         if "\0" in text:
             raise _Bad("must not contain NUL")

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from snapreg import limits
 from snapreg.errors import InvalidArgument
+from snapreg_server.registry.records import oversized
 from snapreg_server.rpc.validation import most_entries, validate
 
 _HARMLESS_BYTES = 2**19  # too few to hold `limits.REQUEST_VALUES`
@@ -34,8 +35,10 @@ def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -
     """Walks the message in `data[at:end]`, and returns how much of `room` is left."""
     fields = _fields(message)
     seen: dict[int, int] = {}
+    without_files = end - at
     while at < end and room >= 0:
         room -= 1
+        began = at
         tag, at = _varint(data, at)
         if tag & 7 == _VARINT:
             at = _varint(data, at)[1]
@@ -56,11 +59,16 @@ def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -
                 room = _count(data, start, at, inner, room, place)
             elif packed:
                 room -= size  # each byte may be a number
+            elif name == "files":
+                without_files -= at - began
     if room < 0:
         raise InvalidArgument(
             f"the request holds too many values; the limit is {limits.REQUEST_VALUES:,}, "
             "with each file as one. Send fewer at a time."
         )
+    # The rules apply the exact limit, but only after copying the snapshot several times.
+    if "files" in message.fields_by_name and without_files > 2 * limits.SNAPSHOT_BYTES:
+        raise oversized(path.rstrip(".") or "the snapshot", without_files)
     return room
 
 
