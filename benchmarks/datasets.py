@@ -19,8 +19,7 @@ import tensorflow as tf
 
 from snapreg.tf import blocks
 
-WRITES = 3
-READS_PER_WRITE = 2
+ROUNDS = 3
 
 
 def snapreg_write(dataset: Any, directory: str) -> None:
@@ -92,15 +91,14 @@ def measure(dataset: Any) -> dict[str, float]:
         work(*arguments)
         samples[name].append(time.perf_counter() - start)
 
-    for _ in range(WRITES):
+    for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
             their_snapshot = dataset.snapshot(theirs)  # its first pass writes, later ones read
             timed("their write", drain, their_snapshot)
             timed("our write", snapreg_write, dataset, ours)
             our_snapshot = snapreg_read(dataset, ours)
-            for _ in range(READS_PER_WRITE):
-                timed("their read", drain, their_snapshot)
-                timed("our read", drain, our_snapshot)
+            timed("their read", drain, their_snapshot)
+            timed("our read", drain, our_snapshot)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
