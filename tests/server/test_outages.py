@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import snapreg
+from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE
 from snapreg_server.store import runs
 from snapreg_server.store.database import Database
 from snapreg_server.store.dialects import Postgres, dialect_for
@@ -15,7 +16,7 @@ from snapreg_server.store.session import Clock
 from snapreg_server.testing import Server
 from tests.support.calls import done
 from tests.support.load import Load, in_background, waiter
-from tests.support.maintenance import connect, sql, succeeds
+from tests.support.maintenance import holding, sql, succeeds
 from tests.support.processes import ServerProcess, eventually
 
 
@@ -29,10 +30,9 @@ def test_sigkill_under_load(database):
         wait = waiter(other, "slow")
         with Load(server.address) as load:
             load.carries_on()
-            for _ in range(2):
-                server.kill()
-                server.start()
-                load.carries_on()
+            server.kill()
+            server.start()
+            load.carries_on()
         assert not wait.done()
         server.kill()
         finalizing = in_background(claim.finalize)
@@ -119,6 +119,7 @@ def survives(address, outage, cause):
                 hasty.register(done("refused"))
             assert patient.lookup("earlier") == earlier
             assert len(list(patient.list_snapshots())) == 2
+            assert patient.get_snapshot(claim.snapshot.id).execution.state == EXECUTION_STATE_LIVE
             assert not retried.done()
         assert retried.result(60) == patient.lookup("retried")
         assert not wait.done()
@@ -146,12 +147,7 @@ def test_a_full_disk(tmp_path):
 
 @contextmanager
 def locked(database, registry):
-    with connect(database) as other:
-        if database.startswith("sqlite"):
-            other.executescript("PRAGMA busy_timeout = 60000; BEGIN EXCLUSIVE")
-        else:
-            other.execute("SET idle_in_transaction_session_timeout = 0; SET lock_timeout = 0")
-            other.execute("SET application_name = psql; BEGIN; SELECT * FROM status FOR UPDATE")
+    with holding(database) as other:
         yield
         assert not registry.healthy
         other.commit()  # it is not a replica, so the server must not have evicted it

@@ -14,7 +14,7 @@ from snapreg import Snapshot
 from snapreg_server.store.dialects import Postgres as Dialect
 from tests.support.calls import done
 from tests.support.load import Load, in_background, waiter
-from tests.support.maintenance import connect, sql
+from tests.support.maintenance import holding, sql
 from tests.support.postgres import Postgres
 from tests.support.processes import ServerProcess, eventually
 
@@ -37,12 +37,9 @@ def launched(stack, url, count):
 
 def test_eight_replicas_start_at_once_on_an_empty_database(postgres_url):
     with ExitStack() as stack:
-        with connect(postgres_url) as gate:  # so that all eight reach the schema together
-            gate.execute(
-                f"BEGIN; {Dialect.lock_schema}; SET idle_in_transaction_session_timeout = 0"
-            )
+        with holding(postgres_url, Dialect.lock_schema):  # so that all reach the schema together
             replicas = launched(stack, postgres_url, 8)
-            eventually(lambda: blocked(postgres_url) == 8, 150)
+            eventually(lambda: blocked(postgres_url) == 8, 60)
         for revision, replica in enumerate(replicas, 1):
             with snapreg.Client(replica.ready().address) as registry:
                 assert registry.register(done(f"h{revision}")).revision == revision
@@ -159,19 +156,22 @@ def frozen_anywhere(cluster, write):
 
 @contextmanager
 def frozen_with_the_write_lock(cluster, write):
-    with connect(cluster.url) as gate:
-        gate.execute("BEGIN; SELECT * FROM status FOR UPDATE")
+    with holding(cluster.url) as gate:
         eventually(lambda: blocked(cluster.url) == 3)  # every replica writes twice a second
+        [(before,)] = gate.execute("SELECT alive_at FROM status")
         with cluster.first_frozen():
             gate.commit()
             yield write()
+    # Holders often renew before a waiter acts, but their claims must not hang on that race.
+    assert sql(cluster.url, "SELECT resumed_at FROM status") >= [
+        (before + Dialect.FROZEN_MS * 1000,)
+    ]
 
 
 @contextmanager
 def frozen_while_sending_rows(cluster, write):
     """PostgreSQL then counts the connection as active, so no timeout of its own applies."""
-    with connect(cluster.url) as gate:
-        gate.execute("BEGIN; LOCK TABLE snapshots IN SHARE MODE")
+    with holding(cluster.url, "LOCK TABLE snapshots IN SHARE MODE") as gate:
         writing = write(padding={f"part{n}": "x" * 1000 for n in range(16)}, count=1000)
         stuck = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'INSERT INTO snapshots%'"
         eventually(lambda: sql(cluster.url, f"{stuck} AND wait_event_type = 'Lock'"))

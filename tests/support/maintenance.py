@@ -1,6 +1,6 @@
 """The maintenance commands, run in the test's process, and direct looks at a database."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from click.testing import CliRunner
 
@@ -26,6 +26,20 @@ def fails(*command):
 
 def connect(database, *, writer=True):
     return closing(dialect_for(str(database)).connect(writer=writer))
+
+
+@contextmanager
+def holding(database, lock="UPDATE status SET revision = revision"):
+    """Another program's connection, which has run `lock` in a transaction that is still open."""
+    with connect(database) as connection:
+        if database.startswith("sqlite"):
+            connection.execute("PRAGMA busy_timeout = 60000")
+            connection.execute("BEGIN IMMEDIATE")
+        else:
+            connection.execute("RESET ALL; SET application_name = psql")
+            connection.execute("BEGIN")
+        connection.execute(lock)
+        yield connection
 
 
 def sql(database, statement):
