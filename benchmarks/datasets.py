@@ -1,63 +1,76 @@
-"""Time snapreg's dataset files beside `Dataset.snapshot()` and print a Markdown table.
+"""`snapreg.tf.snapshot` beside `Dataset.snapshot()`. Reads are page-cached."""
 
-    python benchmarks/datasets.py [part of a shape's name ...]
-
-The two take turns, and each figure is a median. Reads are page-cached and drained inside
-TensorFlow. Opening a dataset is not timed, nor is the hashing in `Dataset.snapshot()`.
-"""
-
+import os
+import shutil
 import statistics
-import sys
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
 
 import numpy as np
 import tensorflow as tf
 
-from snapreg.tf import blocks
+import snapreg
+import snapreg.tf
+from benchmarks.measuring import duration, row, table
+from tests.support.processes import Job, ServerProcess
 
 ROUNDS = 3
 
+# 400 elements of 20 ms each. They sleep, as if each job had a machine of its own.
+COLD_JOB = """
+    import sys, time, tensorflow as tf, snapreg.tf
 
-def snapreg_write(dataset: Any, directory: str) -> None:
-    blocks.write(dataset, directory)
+    def slow(x):
+        computed.append(x)
+        time.sleep(0.02)
+        return x
+
+    def part(start, stop):
+        return tf.data.Dataset.range(start, stop).map(lambda x: tf.numpy_function(slow, [x], tf.int64))
+
+    computed, (way, root) = [], sys.argv[1:]
+    list(tf.data.Dataset.range(1).map(lambda x: x))
+    print("ready"), input()
+    if way == "Dataset.snapshot()":
+        dataset = part(0, 400).snapshot(root)
+    elif way == "snapreg":
+        dataset = snapreg.tf.snapshot(part(0, 400), root, version=1)
+    else:
+        dataset = snapreg.tf.snapshot([part(n, n + 50) for n in range(0, 400, 50)], root, version=1)
+    assert sum(1 for _ in dataset) == 400
+    print(len(computed))
+"""
 
 
-def snapreg_read(dataset: Any, directory: str) -> Any:
-    return blocks.read([directory], dataset.element_spec)
-
-
-def drain(dataset: Any) -> None:
+def drain(dataset):
     # Both readers produce every skipped element in full; none reaches Python.
     for _ in dataset.skip(1_000_000):
         pass
 
 
-def shapes() -> dict[str, Callable[[], Any]]:
+def shapes():
     random = np.random.default_rng(0)
     slices = tf.data.Dataset.from_tensor_slices
 
-    def tokens(*shape: int) -> Any:
+    def tokens(*shape):
         return random.integers(0, 30_000, shape, np.int32)
 
-    def strings(count: int, least: int, most: int) -> Any:
+    def strings(count, least, most):
         return tf.constant([random.bytes(n) for n in random.integers(least, most + 1, count)])
 
-    def ragged(count: int, longest: int) -> Any:
+    def ragged(count, longest):
         lengths = random.integers(1, longest + 1, count)
         return tf.RaggedTensor.from_row_lengths(tokens(lengths.sum()), lengths)
 
-    def cached(dataset: Any) -> Any:
+    def cached(dataset):
         """Keep the cost of making the elements out of both sides' times."""
         dataset = dataset.cache()
         for _ in dataset.filter(lambda *_: False):
             pass
         return dataset
 
-    def features(count: int) -> dict[str, Any]:
+    def features(count):
         return {
             "id": np.arange(count),
             "label": tokens(count),
@@ -83,39 +96,57 @@ def shapes() -> dict[str, Callable[[], Any]]:
     }
 
 
-def measure(dataset: Any) -> dict[str, float]:
+def measure(dataset, directory, registry):
+    """Writing and reuse run from the call to the end of the first pass, hashing included."""
     samples = defaultdict(list)
-
-    def timed(name: str, work: Callable[..., None], *arguments: Any) -> None:
-        start = time.perf_counter()
-        work(*arguments)
-        samples[name].append(time.perf_counter() - start)
-
+    ways = {
+        "theirs": lambda root: dataset.snapshot(str(root)),
+        "ours": lambda root: snapreg.tf.snapshot(dataset, root, registry=registry),
+    }
     for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-            their_snapshot = dataset.snapshot(theirs)  # its first pass writes, later ones read
-            timed("their write", drain, their_snapshot)
-            timed("our write", snapreg_write, dataset, ours)
-            our_snapshot = snapreg_read(dataset, ours)
-            timed("their read", drain, their_snapshot)
-            timed("our read", drain, our_snapshot)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+        for way, snapshot in ways.items():
+            for work in ("write", "reuse", "read"):
+                started = time.perf_counter()
+                if work != "read":
+                    opened = snapshot(directory / way)
+                drain(opened)
+                samples[way, work].append(time.perf_counter() - started)
+            shutil.rmtree(directory / way)
+            os.sync()
+    return {key: statistics.median(seconds) for key, seconds in samples.items()}
 
 
-def main(wanted: list[str]) -> None:
-    print(f"TensorFlow {tf.__version__}\n")
-    print("| Elements | Read: TensorFlow | snapreg | Ratio | Write: TensorFlow | snapreg | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    for name, make in shapes().items():
-        if wanted and not any(part in name for part in wanted):
-            continue
-        medians = measure(make())
-        cells = [name]
-        for work in ("read", "write"):
-            theirs, ours = medians[f"their {work}"], medians[f"our {work}"]
-            cells += [f"{theirs:.3f} s", f"{ours:.3f} s", f"{theirs / ours:.1f}x"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+def cold_start(directory, address):
+    table("Four jobs starting cold", "Way", "All have read it after", "Work done", "Copies")
+    for index, way in enumerate(["Dataset.snapshot()", "snapreg", "snapreg, 8 parts"]):
+        root = directory / f"cold{index}"
+        with ExitStack() as stack:
+            jobs = [Job(COLD_JOB, way, root, SNAPREG_ADDRESS=address) for _ in range(4)]
+            assert [stack.enter_context(job).hear() for job in jobs] == ["ready"] * 4
+            started = time.perf_counter()
+            for job in jobs:
+                job.say()
+            computed = sum(int(job.hear()) for job in jobs)
+            seconds = time.perf_counter() - started
+        parts = 8 if "parts" in way else 1
+        copies = len(list(root.glob("*/data" if index else "*/*/00000000.shard"))) / parts
+        row(way, duration(seconds), f"{computed / 400:g}x", f"{copies:g}")
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def main(directory, wanted):
+    """`wanted` holds parts of the shapes' names, or is empty for all."""
+    with (
+        ServerProcess(directory / "snapreg.db") as server,
+        snapreg.Client(server.address) as client,
+    ):
+        headings = ("Each pass", "First job", "Later job")
+        table(f"TensorFlow {tf.__version__} / snapreg", "Elements", *headings)
+        for name, make in shapes().items():
+            if not wanted or any(part in name for part in wanted):
+                medians = measure(make(), directory, client)
+                pairs = [
+                    (medians["theirs", w], medians["ours", w]) for w in ("read", "write", "reuse")
+                ]
+                row(name, *(f"{duration(a)} / {duration(b)}: **{a / b:.1f}x**" for a, b in pairs))
+        if not wanted or "cold" in wanted:
+            cold_start(directory, server.address)
