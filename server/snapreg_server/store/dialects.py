@@ -203,6 +203,7 @@ class Postgres(Dialect):
             psycopg.InterfaceError,
             psycopg.errors.IdleInTransactionSessionTimeout,
             psycopg.errors.ReadOnlySqlTransaction,
+            psycopg.errors.InternalError_,  # its code for unusual disk errors, such as a size limit
         )
 
     def __str__(self) -> str:
