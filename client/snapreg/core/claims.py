@@ -46,6 +46,11 @@ class Attempt:
     def lost(self) -> bool:
         return self._hold is not None and self._hold.lost
 
+    def check_lost(self) -> Plan[bool]:
+        """`lost`, as of now if the server answers."""
+        yield from self._execution.flush()
+        return self.lost
+
     def report_progress(self, elements: int, *, total: int = 0, bytes: int = 0) -> None:
         if self.lost:
             raise LeaseLost(f"the claim on {self.snapshot.record.graph_hash!r} is no longer held")

@@ -112,7 +112,7 @@ class Execution:
             self._released.add(claim_id)
 
     def flush(self) -> Plan[None]:
-        """Tries to tell the server now of claims that were given up."""
+        """Tries a heartbeat now, to tell of claims given up and to learn of those lost."""
         with suppress(Error):
             yield from self._beat(_BRIEF_PATIENCE)
 

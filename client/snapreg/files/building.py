@@ -9,7 +9,7 @@ from typing import Any
 
 from snapreg.core.claims import Attempt
 from snapreg.core.steps import Plan, work
-from snapreg.errors import LeaseLost
+from snapreg.errors import InputsChanged, LeaseLost
 from snapreg.files import layout, progress
 from snapreg.files.keys import Key
 from snapreg.files.roots import Root
@@ -45,8 +45,13 @@ def build(root: Root, recipe: Recipe, attempt: Attempt) -> Plan[Snapshot]:
         snapshot.MergeFrom((yield from _run(root, recipe, snapshot.path, report)))
         snapshot.files.extend((yield from work(root.seal, snapshot.path)))
         yield from work(layout.describe, root, snapshot)
-    except Exception:
+    except Exception as error:
         yield from work(_discard, root, layout.directory_of(snapshot))  # the disk may be full
+        # Collection may remove the directory of a job that stalled and was taken over.
+        if not isinstance(error, LeaseLost | InputsChanged) and (yield from attempt.check_lost()):
+            raise LeaseLost(
+                f"the claim on {recipe.title} was lost, and then its build failed: {error!r}"
+            ) from error
         raise
     return snapshot
 

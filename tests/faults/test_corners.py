@@ -1,0 +1,47 @@
+"""Corners that a run under faults reaches only by luck, here made certain."""
+
+import pytest
+
+import snapreg
+from snapreg.files import collection
+from snapreg_server.store.session import SECOND, Clock
+from snapreg_server.testing import Server
+from tests.faults import data
+from tests.support.calls import done
+
+
+def test_an_unusual_disk_error_in_postgres_is_worth_retrying(postgres_url):
+    import psycopg
+
+    with Server(postgres_url) as server, psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute("""
+            CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
+                AS $$ BEGIN RAISE 'File too large' USING ERRCODE = 'internal_error'; END $$;
+            CREATE TRIGGER fail BEFORE INSERT ON events EXECUTE FUNCTION fail()
+        """)
+        registry = server.client(timeout=2)
+        with pytest.raises(snapreg.Unavailable, match="File too large"):
+            registry.register(done("key"))
+        admin.execute("DROP TRIGGER fail ON events")
+        assert server.client().register(done("key")).state == snapreg.FINALIZED
+
+
+@pytest.mark.parametrize("writes_on", [True, False])
+def test_a_stalled_writer_whose_directory_was_collected_gets_the_winner(writes_on, tmp_path):
+    def build(directory):
+        for name, content in data.files_of("key").items():
+            with open(f"{directory}/{name}", "wb") as file:
+                file.write(content)
+
+    def stall(directory):
+        server.advance(6001)
+        other = server.client()
+        other.materialize("key", tmp_path, build)
+        findings = collection.collect(other, collection.plan(other, tmp_path))
+        assert sorted(finding.outcome for finding in findings) == ["deleted", "spared"]
+        if writes_on:
+            build(directory)
+
+    with Server(clock=Clock(outage=60 * SECOND)) as server:
+        directory = server.client(lease_ttl=6000).materialize("key", tmp_path, stall)
+    assert data.flaw("key", directory) is None
