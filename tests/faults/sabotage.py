@@ -1,0 +1,47 @@
+"""Runs a server with one safeguard broken, to show that the checker notices."""
+
+import sys
+from unittest import mock
+
+from snapreg.v1.registry_pb2 import WatchRequest
+from snapreg_server import cli
+from snapreg_server.registry import changes, records, retries, states
+from snapreg_server.store import uses
+
+
+def _fence():
+    finalize, require = records.finalize, states.require
+
+    def forgetting_takeovers(db, snapshot_id):
+        snapshot = require(db, snapshot_id)
+        if snapshot.state == states.ABANDONED:
+            snapshot.state = states.WRITING
+        return snapshot
+
+    records.finalize = mock.patch.object(states, "require", forgetting_takeovers)(finalize)
+
+
+def _request_ids():
+    retries.once = lambda rule, request, tx: rule(tx, request)
+
+
+def _pins():
+    uses.pinned_by = lambda db, snapshot: []
+
+
+def _cursor():
+    start = changes.start
+    changes.start = lambda db, request: start(db, WatchRequest())
+
+
+# Each with the violation that must be reported.
+BREAKS = {
+    "fence": (_fence, "fenced finalize accepted"),
+    "request-ids": (_request_ids, "write applied twice"),
+    "pins": (_pins, "pinned snapshot collected"),
+    "cursor": (_cursor, "watch out of step"),
+}
+
+if __name__ == "__main__":
+    BREAKS[sys.argv.pop(1)][0]()
+    cli.main()
