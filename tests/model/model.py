@@ -154,7 +154,7 @@ class Model:
             for claim in own(given_up.claim_id):
                 self.seen["claim given up"] += 1
                 self.change(claim, ABANDONED, given_up.reason)
-        for held in request.held:
+        for held in {held.claim_id: held for held in request.held}.values():
             for claim in own(held.claim_id):
                 if claim.snapshot.writer.progress != held.progress:
                     claim.snapshot.writer.progress.CopyFrom(held.progress)

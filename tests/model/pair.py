@@ -106,11 +106,13 @@ class Pair:
         return finish
 
     def advance(self, seconds):
+        note(f"  {seconds} s pass")
         self.server.advance(seconds)
         self.model.advance(seconds)
 
     def stall(self, seconds):
         """The server stays up, but finds that it was silent meanwhile."""
+        note(f"  stalled for {seconds} s")
         clock = self.server.clock
         tolerated, clock.outage = clock.outage, -1
         self.server.advance(seconds)
@@ -118,6 +120,7 @@ class Pair:
         self.model.advance(seconds, outage=True)
 
     def restart(self, seconds):
+        note(f"  down for {seconds} s")
         self._disconnect()
         self.server.stop()
         self.server.clock.offset += seconds * SECOND

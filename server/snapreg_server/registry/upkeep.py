@@ -31,7 +31,7 @@ def stay_alive(tx: Transaction) -> None:
 def sweep(tx: Transaction) -> bool:
     """Does a bounded piece of the work, and says whether more is left."""
     now = tx.status.now
-    silent = executions.unrenewed(tx, now - LAPSED_EXECUTIONS)
+    silent = sorted(executions.unrenewed(tx, now - LAPSED_EXECUTIONS))  # alike on both databases
     gone = [lease for lease in silent if leases.time_left(lease, tx.status) <= 0][: limits.BATCH]
     for lease in gone:
         close(tx, lease, "its process was silent for a day")

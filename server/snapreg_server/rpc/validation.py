@@ -95,16 +95,13 @@ def _message(descriptor: Descriptor) -> Check:
     checks = {field: _field(field) for field in descriptor.fields}
     is_snapshot = descriptor.name == "Snapshot"
     is_kept_whole = is_snapshot or descriptor.file.name == tensorflow_pb2.DESCRIPTOR.name
-    # These are stored too, and unknown fields in them would escape the size limits.
-    is_trimmed = descriptor.name in ("File", "Progress")
-    if is_snapshot:
-        checks = {f: c for f, c in checks.items() if f.number < _FIRST_OUTPUT_FIELD}
+    is_progress = descriptor.name == "Progress"
 
     def check(message: Any) -> None:
         if is_snapshot:
             _snapshot(message)
-        if is_trimmed:
-            message.DiscardUnknownFields()
+        if is_progress:
+            message.DiscardUnknownFields()  # they would escape its snapshot's size limit
         elif is_kept_whole and (unknown := UnknownFieldSet(message)):
             _unknown_fields(unknown, descriptor)
         if most_bytes and message.ByteSize() > most_bytes:
@@ -113,7 +110,7 @@ def _message(descriptor: Descriptor) -> Check:
             if not getattr(message, name):
                 raise _Bad("must not be empty", f".{name}")
         for field, value in message.ListFields():
-            if field not in checks:
+            if is_snapshot and field.number >= _FIRST_OUTPUT_FIELD:
                 message.ClearField(field.name)
             elif check_field := checks[field]:
                 try:
@@ -150,7 +147,7 @@ def _field(field: Any) -> Check | None:
     if not most:
         return _value(field)
     if field.name == "files":
-        return _files(_each(_value(field), most))
+        return _files(field.message_type, most)
     return _each(_value(field), most)
 
 
@@ -216,7 +213,7 @@ def _each(check_item: Check | None, most: int) -> Check:
             return
         for index, item in enumerate(items):
             try:
-                if item == "":
+                if isinstance(item, str) and not item:
                     raise _Bad("must not be empty")
                 check_item(item)
             except _Bad as bad:
@@ -225,10 +222,22 @@ def _each(check_item: Check | None, most: int) -> Check:
     return check
 
 
-def _files(each: Check) -> Check:
+def _files(descriptor: Descriptor, most: int) -> Check:
+    """Goes straight to each field, since `_message` is slow for a long list."""
+    checks = [(field.name, _value(field)) for field in descriptor.fields]
+
     def check(files: Any) -> None:
-        each(files)
-        paths = {file.path for file in files}
+        _count(files, most)
+        paths = set()
+        for index, file in enumerate(files):
+            file.DiscardUnknownFields()  # they would escape the size limits
+            paths.add(file.path)
+            for name, check_value in checks:
+                try:
+                    if (value := getattr(file, name)) and check_value:
+                        check_value(value)
+                except _Bad as bad:
+                    raise bad.within(f"[{index}].{name}") from None
         if "" in paths or len(paths) < len(files):
             raise _Bad("each file needs a path of its own")
 
