@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from datetime import timedelta
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 import click
@@ -95,23 +96,29 @@ def _report(findings: list[Finding], as_json: bool, unlisted: Collection[str]) -
         totals = {name: {"count": count, "bytes": sizes[name]} for name, count in counts.items()}
         output.document({"findings": list(map(asdict, findings)), "totals": totals})
         return
-    # Paths are long and must stay whole, so these are lines, not a table.
     listed = [f for f in findings if f.outcome not in unlisted or f.detail]
-    for finding in sorted(listed, key=lambda finding: finding.outcome):
-        size = display.size(finding.bytes) if finding.bytes else ""
-        click.echo(
-            f"{output.coloured(finding.outcome, 10)} {size:>8}  {output.printable(finding.uri)}"
-        )
-        name = finding.name and f"{finding.name}: "
-        hint = finding.outcome == "imported" and f"graph hash {finding.graph_hash}"
-        if detail := finding.detail or hint:
-            output.line(f"{'':21}{name}{detail}")
+    if listed:
+        _list(listed)
     summary = (
         f"{count:,} {'to delete' if name == 'delete' else name}"
         + (f" ({display.size(sizes[name])})" if sizes[name] else "")
         for name, count in sorted(counts.items())
     )
-    click.secho("\n" * bool(listed) + (", ".join(summary) or "No snapshots found."), bold=True)
+    click.secho(", ".join(summary) or "No snapshots found.", bold=True)
+
+
+def _list(findings: list[Finding]) -> None:
+    """Paths are long and must stay whole, so these are lines under their common directory."""
+    top = commonprefix([finding.uri for finding in findings])  # noqa: RUF071 (URLs too)
+    top = top[: top.rfind("/") + 1]
+    output.line(f"In {top}")
+    for finding in sorted(findings, key=lambda finding: finding.outcome):
+        size = display.size(finding.bytes) if finding.bytes else ""
+        click.echo(f"{output.coloured(finding.outcome, 10)} {size:>8}  ", nl=False)
+        output.line(finding.uri.removeprefix(top))
+        name = finding.name and f"{finding.name}: "
+        output.line(f"{'':21}{name}{finding.detail or f'graph hash {finding.graph_hash}'}")
+    output.line()
 
 
 def _exit(findings: list[Finding]) -> None:

@@ -50,6 +50,10 @@ def plan(
         try:
             if not present.get(directory, True):
                 return Finding("left", uri, "a link or a file, which snapreg did not make")
+            if directory.startswith(layout.UNREGISTERED):
+                return Finding("left", uri, layout.UNREGISTERED_NOTE)
+            if not layout.DIRECTORY.fullmatch(directory):  # it may be vast, so it is not measured
+                return Finding("left", uri, "snapreg did not make it")
             if snapshot is None:
                 size = sum(trees.inventory(where, directory).values())
                 return Finding("left", uri, "the registry does not know it", size)
@@ -164,7 +168,7 @@ def _delete(registry: Client, root: Root, snapshot: pb.Snapshot, planned: Findin
         trees.prune(root, directory, {layout.COMPLETE})
     trees.prune(root, directory, written.keys() - {layout.COMPLETE})
     detail = planned.detail + (f"; {_stray_note(strays)}" if strays else "")
-    return replace(planned, outcome="deleted", detail=detail, bytes=sum(written.values()))
+    return replace(planned, outcome="deleted", detail=detail)
 
 
 def _sort_files(

@@ -15,6 +15,8 @@ DATA = "data"
 DESCRIPTION = "snapshot.json"
 COMPLETE = "COMPLETE"
 DIRECTORY = re.compile(r"[0-9A-Za-z_]{1,24}-(?P<id>[0-9a-f]{32})")
+UNREGISTERED = "unregistered-"
+UNREGISTERED_NOTE = "it belongs to a job that went on without the registry"
 
 _DIGESTED = "sha256:"
 

@@ -17,7 +17,7 @@ Placed = tuple[Root, pb.Snapshot]  # the snapshot's `path` is relative to the ro
 
 
 def verify(registry: Client, root: StrPath, *, deep: bool = False) -> list[Finding]:
-    """Each is "whole", "damaged" or "failed". Trouble in looking invalidates nothing."""
+    """Each is "whole", "damaged", "left" or "failed". Trouble in looking invalidates nothing."""
     where, finalized = open_root(root), pb.SNAPSHOT_STATE_FINALIZED
     volume = where.volume() if trees.children(where) else None
     found: dict[str, Placed] = {}
@@ -48,6 +48,8 @@ def _check(registry: Client, deep: bool, placed: Placed) -> Finding:
     try:
         if problem := damage(root, snapshot):
             return _finding(placed, "damaged", problem)
+        if not snapshot.files and not layout.is_ours(snapshot):
+            return _finding(placed, "left", "it was registered with no list of files")
         if deep:
             return _compare_checksums(root, snapshot)
     except (OSError, Error) as error:

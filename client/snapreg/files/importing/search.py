@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 
 from snapreg.client import Client
 from snapreg.files import layout, trees
@@ -10,6 +12,8 @@ from snapreg.files.findings import Finding, in_parallel
 from snapreg.files.importing import imported, own, tf_layouts
 from snapreg.files.roots import Root
 from snapreg.files.sources import StrPath
+
+_NOTHING = "it holds no snapshots, or is not there"
 
 
 @dataclass
@@ -46,16 +50,17 @@ def _search(start: Root, found: _Found) -> None:
             if isinstance(names, OSError):
                 found.findings.append(Finding("failed", directory.uri, str(names)))
             elif directory is start and not names:
-                found.findings.append(Finding("failed", start.uri, "it is empty, or is not there"))
+                found.findings.append(Finding("failed", start.uri, _NOTHING))
             else:
                 level += [trees.child(directory, n) for n in _sort_out(directory, names, found)]
 
 
 def _children(directory: Root) -> dict[str, bool] | OSError:
     try:
-        return trees.children(directory)
+        names = trees.children(directory)
     except OSError as error:
         return error
+    return {name: deep for name, deep in names.items() if deep or name == tf_layouts.METADATA}
 
 
 def _sort_out(directory: Root, names: dict[str, bool], found: _Found) -> list[str]:
@@ -63,24 +68,27 @@ def _sort_out(directory: Root, names: dict[str, bool], found: _Found) -> list[st
     is_tree = tf_layouts.METADATA in names
     if is_tree:
         found.tensorflow[directory.uri] = directory
+    below = [name for name, is_directory in names.items() if is_directory]
+    named = list(filter(layout.DIRECTORY.fullmatch, below))
+    ours = set(compress(named, in_parallel("searching", partial(_is_ours, directory), named)))
     deeper = []
-    for name in (name for name, is_directory in names.items() if is_directory):
-        if layout.DIRECTORY.fullmatch(name) and not _is_tree(directory, name):
+    for name in below:
+        if name in ours:
             found.add_own(directory, name)
-        elif name.startswith("unregistered-"):
-            detail = "it belongs to a job that went on without the registry"
-            found.findings.append(Finding("left", f"{directory.uri}/{name}", detail))
+        elif name.startswith(layout.UNREGISTERED):
+            uri = f"{directory.uri}/{name}"
+            found.findings.append(Finding("left", uri, layout.UNREGISTERED_NOTE))
         elif not (is_tree and tf_layouts.is_inner(name)):
             deeper.append(name)
     return deeper
 
 
-def _is_tree(parent: Root, name: str) -> bool:
+def _is_ours(parent: Root, name: str) -> bool:
     """People name TensorFlow's directories as they like, so also as snapreg does its own."""
     try:
-        return parent.exists(f"{name}/{tf_layouts.METADATA}")
+        return not parent.exists(f"{name}/{tf_layouts.METADATA}")
     except OSError:
-        return False  # reading it will fail too, and say why
+        return True  # reading it will fail too, and say why
 
 
 def _is_inside_a_snapshot(start: Root, found: _Found) -> bool:
