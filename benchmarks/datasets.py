@@ -27,7 +27,8 @@ COLD_JOB = """
         return x
 
     def part(start, stop):
-        return tf.data.Dataset.range(start, stop).map(lambda x: tf.numpy_function(slow, [x], tf.int64))
+        numbers = tf.data.Dataset.range(start, stop)
+        return numbers.map(lambda x: tf.numpy_function(slow, [x], tf.int64))
 
     computed, (way, root) = [], sys.argv[1:]
     list(tf.data.Dataset.range(1).map(lambda x: x))

@@ -76,7 +76,7 @@ def test_ls_has_every_filter(run, server, registry):
             s["record"]["graph_hash"] for s in run("ls", "--json", *options.split())["snapshots"]
         ]
 
-    for options in ["--name n", "--hash wanted", "--run w", "--volume v", "--state FINALIZED"]:
+    for options in ["--name n", "--hash wanted", "--run-id w", "--volume v", "--state FINALIZED"]:
         assert found(options) == ["wanted"]
     for options in ["--label a=b=c", "--read-by job", "--feature tags", "--pinned"]:
         assert found(options) == ["wanted"]
@@ -138,8 +138,8 @@ def test_runs_and_handles(run, registry):
     registry.report_memory([snapreg.SnapShot(action_count=7, size=2 * 10**9)])
     assert [each["id"] for each in run("runs", "--json")["runs"]] == ["job"]
     assert "peak of 2.0 GB at step 7" in run("runs", "job")
-    assert re.search(r"w/0 +live +float32\[3\]", run("handles", "--run", "job"))
-    assert run("handles", "--run", "other", "--json")["handles"] == []
+    assert re.search(r"w/0 +live +float32\[3\]", run("handles", "--run-id", "job"))
+    assert run("handles", "--run-id", "other", "--json")["handles"] == []
 
 
 def test_gc_deletes_only_with_yes(run, server, tmp_path):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-tf = pytest.importorskip("tensorflow")
+from tests.support import needs
+
+tf = needs.package("tensorflow")
 
 import numpy as np
 import psutil

@@ -8,7 +8,9 @@ import uuid
 import fsspec.asyn
 import pytest
 
-tf = pytest.importorskip("tensorflow")
+from tests.support import needs
+
+tf = needs.package("tensorflow")
 
 from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
@@ -21,28 +23,11 @@ COUNT = 6 * 512  # three files of two blocks
 NUMBERS = list(range(COUNT))
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-        fsspec.filesystem("s3").mkdir("blocks")
-        yield "s3://blocks"
-    server.stop()
-
-
 @pytest.fixture(params=["disk", "s3"])
 def store(request, tmp_path, monkeypatch):
     """A function that writes a dataset to a new directory, in small files."""
     monkeypatch.setattr(writer, "_FILE_BYTES", 8000)
-    root = request.getfixturevalue("bucket") if request.param == "s3" else str(tmp_path)
+    root = request.getfixturevalue("s3_bucket") if request.param == "s3" else str(tmp_path)
 
     def write(dataset, **options):
         name = uuid.uuid4().hex
@@ -143,10 +128,10 @@ def test_truncation_of_the_open_file_raises(tmp_path):
         list(batches)
 
 
-def test_an_iterator_can_be_collected_on_the_io_thread(bucket, monkeypatch):
+def test_an_iterator_can_be_collected_on_the_io_thread(s3_bucket, monkeypatch):
     monkeypatch.setattr(writer, "_FILE_BYTES", 1)
-    blocks.write(Dataset.range(COUNT), f"{bucket}/collected")
-    iterators = [iter(blocks.read([f"{bucket}/collected"]))]
+    blocks.write(Dataset.range(COUNT), f"{s3_bucket}/collected")
+    iterators = [iter(blocks.read([f"{s3_bucket}/collected"]))]
     next(iterators[0])  # the files after the first are now being fetched
     collected = threading.Event()
     fsspec.asyn.get_loop().call_soon_threadsafe(lambda: (iterators.clear(), collected.set()))

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 
-tf = pytest.importorskip("tensorflow")
+from tests.support import needs
 
-from snapreg.errors import InputsChanged, Unhashable  # noqa: E402
-from snapreg.tf import blocks  # noqa: E402
-from snapreg.tf.hashing import HashedPipeline, graph_hash, var_len_features  # noqa: E402
-from tests.tf import hash_pairs as pairs  # noqa: E402
-from tests.tf.hash_pairs import numbers, spread, text, words  # noqa: E402
-from tests.tf.pipelines import elements, random_pipeline  # noqa: E402
+tf = needs.package("tensorflow")
+
+from snapreg.errors import InputsChanged, Unhashable
+from snapreg.tf import blocks
+from snapreg.tf.hashing import HashedPipeline, graph_hash, var_len_features
+from tests.tf import hash_pairs as pairs
+from tests.tf.hash_pairs import numbers, spread, text, words
+from tests.tf.pipelines import elements, random_pipeline
 
 Dataset = tf.data.Dataset
 plain = tf.autograph.experimental.do_not_convert

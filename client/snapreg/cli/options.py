@@ -58,7 +58,7 @@ def filters(function: Function) -> Function:
     options = [
         click.option("--name", default="", help="Only this dataset's name."),
         click.option("--hash", "graph_hash", default="", help="Only this whole graph hash."),
-        click.option("--run", "run_id", default="", help="Only what this run wrote."),
+        click.option("--run-id", "run_id", default="", help="Only what this run wrote."),
         click.option("--volume", default="", help="Only this volume."),
         click.option("--state", type=click.Choice(states, case_sensitive=False)),
         click.option(

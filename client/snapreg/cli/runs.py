@@ -54,7 +54,7 @@ def print_executions(executions: Iterable[pb.Execution]) -> None:
 def runs(registry: Client, as_json: bool, run_id: str | None, limit: int) -> None:
     """List runs, newest first, or show one.
 
-    `snapreg ls --run RUN` lists what a run wrote, and `--read-by RUN` what it reused.
+    `snapreg ls --run-id RUN` lists what a run wrote, and `--read-by RUN` what it reused.
     """
     if not run_id:
         found = registry.list_runs(page_size=options.page_size(limit))
@@ -78,7 +78,7 @@ def runs(registry: Client, as_json: bool, run_id: str | None, limit: int) -> Non
 
 
 @options.command()
-@click.option("--run", "run_id", default="", help="Only this run's.")
+@click.option("--run-id", "run_id", default="", help="Only this run's.")
 @options.limit
 def handles(registry: Client, as_json: bool, run_id: str, limit: int) -> None:
     """List resource handles, oldest first."""

@@ -73,7 +73,7 @@ def finalize(root: Root, built: Snapshot, attempt: Attempt, patience: float) -> 
 
 def build_unregistered(root: Root, recipe: Recipe) -> Plan[Snapshot]:
     """A copy for this process alone, which goes when it exits."""
-    path = f"unregistered-{secrets.token_hex(8)}"
+    path = layout.UNREGISTERED + secrets.token_hex(8)
     atexit.register(_discard, root, path)
     snapshot = yield from _run(root, recipe, path, lambda done: None)
     snapshot.path = path

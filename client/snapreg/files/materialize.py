@@ -8,6 +8,7 @@ from snapreg.files.building import Recipe
 from snapreg.files.gathering import OnUnavailable, gather
 from snapreg.files.roots import open_root
 from snapreg.files.sources import StrPath
+from snapreg.misses import PART_LABEL
 
 
 def materialize(
@@ -45,12 +46,12 @@ def materialize_many(
     """`materialize` for each key. Jobs divide the missing keys among themselves."""
     where = open_root(root)
     recipes = [
-        Recipe(key, build, name, part_labels(labels, index))
+        Recipe(key, build, name, with_part_label(labels, index))
         for index, (key, build) in enumerate(builds.items())
     ]
     snapshots = yield from gather(ops, where, recipes, timeout, on_unavailable)
     return {key: where.locate(s.path) for key, s in zip(builds, snapshots, strict=True)}
 
 
-def part_labels(labels: Mapping[str, str] | None, index: int) -> dict[str, str]:
-    return {"part": str(index), **(labels or {})}
+def with_part_label(labels: Mapping[str, str] | None, index: int) -> dict[str, str]:
+    return {PART_LABEL: str(index), **(labels or {})}

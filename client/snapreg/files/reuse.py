@@ -23,13 +23,21 @@ def damage(root: Root, snapshot: Snapshot) -> str | None:
     return root.damage(snapshot.path, snapshot.files)
 
 
+def grace_left(snapshot: Snapshot, now: float) -> float:
+    """How much longer the files of a snapshot just finalized may rightly be out of sight."""
+    if not snapshot.HasField("writer"):
+        return 0
+    here = snapshot.writer.host == socket.gethostname()
+    age = max(0, now - snapshot.finalized_at / 1e6)
+    return max(0, (SAME_HOST_GRACE_SECONDS if here else GRACE_SECONDS) - age)
+
+
 def checked(ops: Operations, root: Root, snapshot: Snapshot) -> Plan[str | None]:
     """Invalidates a snapshot that has just been pinned if it is damaged, and says how it is."""
     if not snapshot.path:
         raise Error(f"snapshot {snapshot.id} was registered with no path under {root.uri}")
-    same_host = snapshot.writer.host in ("", socket.gethostname())
-    age = (snapshot.used_at - snapshot.finalized_at) / 1e6  # both by the server's clock
-    patience = time.monotonic() + (SAME_HOST_GRACE_SECONDS if same_host else GRACE_SECONDS) - age
+    # Pinning has just set `used_at`, so that is the time by the server's clock.
+    patience = time.monotonic() + grace_left(snapshot, snapshot.used_at / 1e6)
     while (problem := (yield from work(damage, root, snapshot))) and time.monotonic() < patience:
         yield Sleep(0.25)
     if problem is None:

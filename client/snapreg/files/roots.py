@@ -94,7 +94,7 @@ class LocalRoot(Root):
         except FileNotFoundError:
             return None
         if not found:
-            raise Damaged(f"{marker} is empty. Remove {marker.parent}, then run `snapreg import`.")
+            raise Damaged(f"{marker} is empty. Put a unique word in it, then run `snapreg import`.")
         return f"dir:{found}"
 
     def _create_marker(self) -> None:

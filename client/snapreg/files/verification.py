@@ -1,6 +1,5 @@
 """Checks the files of every finalized snapshot under a root, and invalidates the damaged."""
 
-import socket
 import time
 from functools import partial
 
@@ -31,7 +30,9 @@ def verify(registry: Client, root: StrPath, *, deep: bool = False) -> list[Findi
 
     findings = in_parallel("checking", partial(_check, registry, deep), list(found.values()))
     suspects = [found[f.snapshot_id] for f in findings if f.outcome == "damaged"]
-    time.sleep(max((_out_of_sight_for(snapshot) for _, snapshot in suspects), default=0))
+    time.sleep(
+        max((reuse.grace_left(snapshot, time.time()) for _, snapshot in suspects), default=0)
+    )
     second_looks = in_parallel("checking again", partial(_convict, registry, deep), suspects)
     return [f for f in findings if f.outcome != "damaged"] + list(filter(None, second_looks))
 
@@ -66,15 +67,6 @@ def _compare_checksums(root: Root, snapshot: pb.Snapshot) -> Finding:
         elif now != file.checksum:
             return _finding((root, snapshot), "damaged", f"{file.path!r} has other contents")
     return _finding((root, snapshot), "whole", detail)
-
-
-def _out_of_sight_for(snapshot: pb.Snapshot) -> float:
-    """How much longer the files of a snapshot just finalized may rightly be out of sight."""
-    if not snapshot.HasField("writer"):
-        return 0
-    age = max(0, time.time() - snapshot.finalized_at / 1e6)
-    here = snapshot.writer.host == socket.gethostname()
-    return max(0, (reuse.SAME_HOST_GRACE_SECONDS if here else reuse.GRACE_SECONDS) - age)
 
 
 def _convict(registry: Client, deep: bool, placed: Placed) -> Finding | None:

@@ -13,7 +13,7 @@ from snapreg.errors import Diverged, Error, InvalidArgument, Misuse
 from snapreg.files import reuse
 from snapreg.files.building import Recipe
 from snapreg.files.gathering import OnUnavailable, gather
-from snapreg.files.materialize import part_labels
+from snapreg.files.materialize import with_part_label
 from snapreg.files.progress import report_progress
 from snapreg.files.roots import open_root
 from snapreg.files.sources import Sources, StrPath
@@ -60,7 +60,7 @@ def snapshot(
                 pipeline,
                 part,
                 name,
-                part_labels(labels, index) if in_parts else labels,
+                with_part_label(labels, index) if in_parts else labels,
                 compression,
             )
         )

@@ -54,5 +54,5 @@ class Signals:
         return len(self._alarms) > (ANY_KEY in self._alarms)
 
     def waiters(self) -> dict[str, int]:
-        """How many claims are waiting on this replica, by graph hash."""
-        return {key: len(alarms) for key, alarms in self._alarms.items() if key != ANY_KEY}
+        """How many claims are waiting on this replica, by graph hash. Any thread may ask."""
+        return {key: len(alarms) for key, alarms in self._alarms.copy().items() if key != ANY_KEY}
