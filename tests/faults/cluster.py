@@ -110,6 +110,9 @@ class Cluster(ExitStack):
         self.workers.remove(worker)
         self.add_worker(**self._options.pop(worker))
 
+    def history_bytes(self):
+        return self._recorder.path.stat().st_size
+
     def expect_running(self, process):
         if process.poll() is not None:
             self._mishaps.append(f"{process.args[2:]} exited by itself: {process.returncode}")

@@ -53,13 +53,13 @@ class Recorder:
     """Copies to a file what is written to the descriptor `pipe`."""
 
     def __init__(self, path):
-        self._path = path
+        self.path = path
         source, self.pipe = os.pipe()
         self._copier = threading.Thread(target=self._copy, args=[source], daemon=True)
         self._copier.start()
 
     def _copy(self, source):
-        with open(source, "rb", buffering=0) as lines, open(self._path, "wb", buffering=0) as file:
+        with open(source, "rb", buffering=0) as lines, open(self.path, "wb", buffering=0) as file:
             shutil.copyfileobj(lines, file)
 
     def close(self):
@@ -67,7 +67,7 @@ class Recorder:
         self._copier.join()
 
     def entries(self):
-        with open(self._path) as lines:
+        with open(self.path) as lines:
             entries = [json.loads(line) for line in lines]
         for entry in entries:
             entry["saw"] = [Seen(*seen) for seen in entry.get("saw", [])]

@@ -15,6 +15,8 @@ import psutil
 
 import snapreg
 
+_TRIES = 3  # a fault gives False if it found nothing to strike
+
 # Bytes that only this kind of request holds; see workload.py.
 _MARKERS = {
     "register": b"registering",
@@ -41,7 +43,7 @@ def strike(cluster, seconds):
                 for name, fault in chance.sample(list(decks[number].items()), len(decks[number])):
                     if time.monotonic() > deadline and all(e.is_set() for e in tried_all):
                         return counts
-                    counts[name] += fault(chance) is not False
+                    counts[name] += any(fault(chance) is not False for _ in range(_TRIES))
                     time.sleep(chance.uniform(0, calms[number]))
                 tried_all[number].set()
         finally:
@@ -147,6 +149,13 @@ def _server_faults(cluster):
         cluster.registry.lookup("any")  # waits for the recovery
         return happened
 
+    def then_work(fault, chance):
+        """Or a slow machine would spend a short run starting servers."""
+        happened = fault(chance)
+        enough = cluster.history_bytes() + 50_000
+        _within(10, lambda: cluster.history_bytes() > enough)
+        return happened
+
     faults = {
         "server killed": partial(restart, signal.SIGKILL),
         "server stopped": partial(restart, signal.SIGTERM),
@@ -156,7 +165,7 @@ def _server_faults(cluster):
     if postgres:
         faults["database restarted"] = partial(restart_postgres, "fast")
         faults["database crashed"] = partial(restart_postgres, "immediate")
-    return faults
+    return {name: partial(then_work, fault) for name, fault in faults.items()}
 
 
 @contextmanager
