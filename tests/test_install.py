@@ -30,7 +30,7 @@ def test_a_first_session(tmp_path):
             browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             page = browser.open(f"http://{site}/snapshots").read().decode()
             stylesheet = re.search(r'href="([^"]+\.css[^"]*)"', page)[1]
-            assert "91c4" in page and browser.open(f"http://{site}{stylesheet}").read()
+            assert "91c4" in page and browser.open(f"http://{site}/{stylesheet}").read()
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -72,7 +72,6 @@ async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         schema.upgrade(dialect)
         registry = Registry(dialect, clock or Clock())
         stack.push_async_callback(registry.close)
-        await registry.start()
         metrics = Metrics(registry)
         service = Service(
             registry,
@@ -86,6 +85,8 @@ async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         )
         site = Site(registry, security, metrics, settings.http)
         http = await stack.enter_async_context(web.serving(site, settings.http, security.tls))
+        # Last: starting extends every lease, which a server that keeps failing here must not do.
+        await registry.start()
         log.info("started: gRPC %s, HTTP %s, security: %s", address, http, security)
         stack.callback(log.info, "stopping")
         yield Running(address, http, registry)

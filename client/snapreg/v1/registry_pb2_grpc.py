@@ -15,7 +15,8 @@ class RegistryServiceStub(object):
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the
@@ -135,7 +136,8 @@ class RegistryServiceServicer(object):
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the
@@ -190,7 +192,8 @@ class RegistryServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StartExecution(self, request, context):
-        """Starts a process's lease. Repeating an `execution_id` renews it. Errors: EXECUTION_ENDED.
+        """Starts a process's lease. Repeating an `execution_id` renews it.
+        Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,8 +217,9 @@ class RegistryServiceServicer(object):
     def ClaimSnapshot(self, request, context):
         """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
-        grant if that is still in force, and is otherwise decided afresh.
-        Errors: EXECUTION_ENDED; WRONG_STATE if a heartbeat has given this `claim_id` up.
+        grant if that is still in force, and is otherwise decided afresh. A grant renews the
+        claimant's lease if that had lapsed.
+        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -239,7 +243,8 @@ class RegistryServiceServicer(object):
 
     def DeleteSnapshot(self, request, context):
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`.
+        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
+        for some minutes after a restore, while jobs pin again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -405,7 +410,8 @@ class RegistryService(object):
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the

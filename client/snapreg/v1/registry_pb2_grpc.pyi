@@ -27,7 +27,8 @@ class RegistryServiceStub:
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the
@@ -82,7 +83,9 @@ class RegistryServiceStub:
         snapreg.v1.registry_pb2.StartExecutionRequest,
         snapreg.v1.registry_pb2.StartExecutionResponse,
     ]
-    """Starts a process's lease. Repeating an `execution_id` renews it. Errors: EXECUTION_ENDED."""
+    """Starts a process's lease. Repeating an `execution_id` renews it.
+    Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
+    """
 
     Heartbeat: grpc.UnaryUnaryMultiCallable[
         snapreg.v1.registry_pb2.HeartbeatRequest,
@@ -104,8 +107,9 @@ class RegistryServiceStub:
     ]
     """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
-    grant if that is still in force, and is otherwise decided afresh.
-    Errors: EXECUTION_ENDED; WRONG_STATE if a heartbeat has given this `claim_id` up.
+    grant if that is still in force, and is otherwise decided afresh. A grant renews the
+    claimant's lease if that had lapsed.
+    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
     """
 
     AbortSnapshot: grpc.UnaryUnaryMultiCallable[
@@ -129,7 +133,8 @@ class RegistryServiceStub:
         snapreg.v1.registry_pb2.DeleteSnapshotResponse,
     ]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`.
+    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
+    for some minutes after a restore, while jobs pin again.
     """
 
     Watch: grpc.UnaryStreamMultiCallable[
@@ -184,7 +189,8 @@ class RegistryServiceAsyncStub:
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the
@@ -238,7 +244,9 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.StartExecutionRequest,
         snapreg.v1.registry_pb2.StartExecutionResponse,
     ]
-    """Starts a process's lease. Repeating an `execution_id` renews it. Errors: EXECUTION_ENDED."""
+    """Starts a process's lease. Repeating an `execution_id` renews it.
+    Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
+    """
 
     Heartbeat: grpc.aio.UnaryUnaryMultiCallable[
         snapreg.v1.registry_pb2.HeartbeatRequest,
@@ -260,8 +268,9 @@ class RegistryServiceAsyncStub:
     ]
     """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
-    grant if that is still in force, and is otherwise decided afresh.
-    Errors: EXECUTION_ENDED; WRONG_STATE if a heartbeat has given this `claim_id` up.
+    grant if that is still in force, and is otherwise decided afresh. A grant renews the
+    claimant's lease if that had lapsed.
+    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
     """
 
     AbortSnapshot: grpc.aio.UnaryUnaryMultiCallable[
@@ -285,7 +294,8 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.DeleteSnapshotResponse,
     ]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`.
+    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
+    for some minutes after a restore, while jobs pin again.
     """
 
     Watch: grpc.aio.UnaryStreamMultiCallable[
@@ -340,7 +350,8 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
 
     An error has a canonical code, a stable reason in the trailer `snapreg-reason`, and a sentence.
     Below, errors are named by reason. Any call may give INVALID_ARGUMENT, which names the field and
-    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying.
+    changes nothing, or UNAVAILABLE or RESOURCE_EXHAUSTED, which are worth retrying. The exception is
+    a request over 32 MiB, which gRPC itself refuses as RESOURCE_EXHAUSTED, with no reason.
 
     Lists go newest first, except handles. A page ends at `page_size` entries (default and most:
     1,000) or near 3 MB, and only an empty `next_page_token` means the end. A token belongs to the
@@ -408,7 +419,9 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         request: snapreg.v1.registry_pb2.StartExecutionRequest,
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.StartExecutionResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.StartExecutionResponse]]:
-        """Starts a process's lease. Repeating an `execution_id` renews it. Errors: EXECUTION_ENDED."""
+        """Starts a process's lease. Repeating an `execution_id` renews it.
+        Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
+        """
 
     @abc.abstractmethod
     def Heartbeat(
@@ -436,8 +449,9 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[snapreg.v1.registry_pb2.ClaimSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ClaimSnapshotResponse]]:
         """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
-        grant if that is still in force, and is otherwise decided afresh.
-        Errors: EXECUTION_ENDED; WRONG_STATE if a heartbeat has given this `claim_id` up.
+        grant if that is still in force, and is otherwise decided afresh. A grant renews the
+        claimant's lease if that had lapsed.
+        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
         """
 
     @abc.abstractmethod
@@ -467,7 +481,8 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.DeleteSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.DeleteSnapshotResponse]]:
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`.
+        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
+        for some minutes after a restore, while jobs pin again.
         """
 
     @abc.abstractmethod
