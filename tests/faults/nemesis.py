@@ -4,7 +4,6 @@ import random
 import resource
 import signal
 import subprocess
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -29,25 +28,21 @@ _MARKERS = {
 
 
 def strike(cluster, seconds):
-    """Deals faults for that long, and until each has been tried. Counts those that took effect."""
+    """Deals faults for that long, and until each has been tried. Gives their counts."""
     deadline = time.monotonic() + seconds
     decks = [deck(cluster) for deck in (_client_faults, _network_faults, _server_faults)]
     # The longest calm between two faults. A long run must leave the jobs time to work.
     calms = [0.3 + seconds * share for share in (0.1, 0.05, 0.25)]
-    tried_all = [threading.Event() for _ in decks]
 
     def deal(number):
         chance, counts = random.Random(f"{cluster.seed}/{number}"), Counter()
-        try:
-            while True:
-                for name, fault in chance.sample(list(decks[number].items()), len(decks[number])):
-                    if time.monotonic() > deadline and all(e.is_set() for e in tried_all):
-                        return counts
-                    counts[name] += any(fault(chance) is not False for _ in range(_TRIES))
-                    time.sleep(chance.uniform(0, calms[number]))
-                tried_all[number].set()
-        finally:
-            tried_all[number].set()
+        deck = list(decks[number].items())
+        while True:
+            for name, fault in chance.sample(deck, len(deck)):
+                counts[name] += any(fault(chance) is not False for _ in range(_TRIES))
+                time.sleep(chance.uniform(0, calms[number]))
+                if len(counts) == len(deck) and time.monotonic() > deadline:
+                    return counts
 
     with ThreadPoolExecutor(len(decks)) as pool:
         return sum(pool.map(deal, range(len(decks))), Counter())
@@ -64,11 +59,10 @@ def _client_faults(cluster):
     def stall(place, then_kill, chance):
         """It stops itself while it holds a claim, and stays so until that is taken over."""
         worker = chance.choice(cluster.workers)
-        print(place, file=worker.stdin, flush=True)
+        worker.stdin.write(place)
+        worker.stdin.flush()
         if not _within(5, lambda: psutil.Process(worker.pid).status() == "stopped"):
-            print("nowhere", file=worker.stdin, flush=True)
-            time.sleep(0.2)
-            worker.send_signal(signal.SIGCONT)
+            cluster.replace_worker(worker)  # or it would stop later, with nobody to wake it
             return False
         with _paused(worker):
             _within(10 if place == "build" else 3, lambda: not holds_claims(worker))
@@ -152,7 +146,7 @@ def _server_faults(cluster):
     def then_work(fault, chance):
         """Or a slow machine would spend a short run starting servers."""
         happened = fault(chance)
-        enough = cluster.history_bytes() + 50_000
+        enough = cluster.history_bytes() + 30_000
         _within(10, lambda: cluster.history_bytes() > enough)
         return happened
 

@@ -43,7 +43,7 @@ class Worker:
 
     def _obey(self):
         while order := os.read(0, 100):
-            self._stall_in = order.decode().split()[-1]
+            self._stall_in = order.decode()
         os._exit(1)  # the harness has gone
 
     def _while_writing(self, place):
