@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import fsspec
@@ -102,6 +103,32 @@ def test_a_modified_file_changes_the_key_and_fails_the_check(source, change):
     assert after.ingredients["parameters"] == key.ingredients["parameters"]
     assert after.ingredients["input_files"] != key.ingredients["input_files"]
     with pytest.raises(InputsChanged, match=r"a\.txt' was modified"):
+        key.check_inputs()
+
+
+def test_a_small_file_rewritten_with_its_size_and_time_changes_the_key():
+    os.truncate(write("d/huge"), 2**40)  # sparse, and far too large to read
+    write("d/labels.txt", "abc")
+    key = key_of("d")
+    write("d/labels.txt", "abd")
+    assert key_of("d") != key
+    with pytest.raises(InputsChanged, match=r"labels\.txt' was modified"):
+        key.check_inputs()
+
+
+@pytest.mark.parametrize(
+    ("tick", "scheme"), [(10**7 + 1, ""), (10**9, ""), (10**9, "local://")]
+)  # the last goes through fsspec
+def test_a_large_file_rewritten_on_a_coarse_clock_changes_the_key(tick, scheme, tmp_path):
+    def rewrite():
+        now = time.time_ns() // tick * tick
+        os.utime("large", ns=(now, now))
+
+    os.truncate(write("large"), 2**30)
+    rewrite()
+    key = key_of(f"{scheme}{tmp_path}/large")
+    rewrite()
+    with pytest.raises(InputsChanged, match="large' was modified"):
         key.check_inputs()
 
 

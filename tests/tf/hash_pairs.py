@@ -5,11 +5,14 @@ directory. It returns a dataset, or a dataset and the arguments that hashing it 
 """
 
 import collections
+import functools
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from snapreg.tf.hashing import graph_hash
@@ -190,6 +193,59 @@ def generator(side):
     return Dataset.from_generator(lambda: [side], output_signature=spec).cache(), {"version": side}
 
 
+def generated(rows):
+    """Every generator gets one version, as by mistake."""
+    spec = tf.TensorSpec([], tf.string)
+    return Dataset.from_generator(rows, output_signature=spec), {"version": 1}
+
+
+def rows(split):
+    yield split
+
+
+def train_rows():
+    return rows("train")
+
+
+def held_out_rows():
+    return rows("test")
+
+
+class Rows:
+    def __init__(self, split):
+        self.split, self.passes = split, os.getpid()
+
+    def __call__(self):
+        self.passes += 1
+        yield self.split
+
+
+def global_split(side):
+    return generated(eval("lambda: [SPLIT]", {"SPLIT": "ab"[side]}))
+
+
+def process_state(side):
+    calls, seen, log = os.getpid() + side, [os.getpid(), side], logging.getLogger(f"job{side}")
+
+    def count(left=2):
+        nonlocal calls
+        calls += 1
+        seen.append(calls)
+        log.debug("call %d", calls)
+        return count(left - 1) if left else ["a" if "a" in {"a", "b", "c"} else "b"]
+
+    return generated(count)
+
+
+def called(wrap, function):
+    return numbers().map(lambda x: wrap(function, [x], tf.int64)), {"version": 1}
+
+
+def swapped_callbacks(side):
+    first, second = (generated(each)[0] for each in (train_rows, held_out_rows)[:: 1 - 2 * side])
+    return first.concatenate(second), {"version": 1}
+
+
 def batch_with_errors(side):
     dataset = numbers().map(lambda x: 100 // (x - 1))
     return (dataset.prefetch(1) if side else dataset).batch(3).ignore_errors()
@@ -272,6 +328,20 @@ DIFFERENT = {
         {"version": {"add": s}},
     ),
     "generator with version": generator,
+    "version alone": lambda s: (generated([str(s)].__iter__)[0], {"version": s}),
+    "generator function": lambda s: generated([train_rows, held_out_rows][s]),
+    "generator's constant": lambda s: generated([lambda: rows("a"), lambda: rows("b")][s]),
+    "generator's closure": lambda s: generated(lambda: rows("ab"[s])),
+    "generator's default": lambda s: generated(lambda split="ab"[s]: rows(split)),
+    "generator's global": global_split,
+    "partial generator": lambda s: generated(functools.partial(rows, split="ab"[s])),
+    "generator object": lambda s: generated(Rows("ab"[s])),
+    "generator method": lambda s: generated(Rows("ab"[s]).__call__),
+    "swapped callbacks": swapped_callbacks,
+    "py_function's code": lambda s: called(tf.py_function, [lambda x: x + 1, lambda x: x - 1][s]),
+    "wrapped callback": lambda s: called(tf.py_function, tf.function(lambda x: x + s)),
+    "partial numpy_function": lambda s: called(tf.numpy_function, functools.partial(np.add, s)),
+    "NumPy's functions": lambda s: called(tf.numpy_function, [np.square, np.negative][s]),
 }
 
 # The second side may give its data in another order, though no single run is sure to.
@@ -322,6 +392,7 @@ SAME = {
     "Keras layer names": lambda s: words().map(
         tf.keras.layers.StringLookup(vocabulary=["a", "c"], name="ab"[s])
     ),
+    "a callback's counters, lists and loggers": process_state,
     "callback tokens": lambda s: callback(1, "v1"),
 }
 

@@ -213,7 +213,7 @@ def test_ingredients_show_what_differs():
         ("range", "graph"),
         ("renamed dict key", "element_spec"),
         ("text file", "input_files"),
-        ("callback with version", "version"),
+        ("version alone", "version"),
     ]:
         assert differing(pairs.hash_side(case, 0), pairs.hash_side(case, 1)) == {ingredient}
 
@@ -267,6 +267,15 @@ def test_a_vouched_for_pipeline_may_change_its_own_variable():
     assert [int(x) for x in pipeline.first_pass()] == list(range(1, 13))
     pipeline.key.check_inputs()
     with pytest.raises(InputsChanged):  # a second pass would count on from 13
+        pipeline.first_pass()
+
+
+def test_an_iterator_that_a_lost_build_has_read_is_not_written_short():
+    rows = iter("abc")
+    dataset, arguments = pairs.generated(lambda: rows)
+    pipeline = HashedPipeline(dataset, **arguments)
+    assert next(iter(pipeline.first_pass())) == b"a"
+    with pytest.raises(InputsChanged, match="used up an iterator"):
         pipeline.first_pass()
 
 

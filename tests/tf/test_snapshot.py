@@ -193,7 +193,8 @@ def test_reading_back_equals_the_source(snapshot, seed):
 def test_bad_input_is_refused_before_any_claim(registry, snapshot):
     def numbers(start):
         spec = tf.TensorSpec([], tf.int32)
-        return Dataset.from_generator(lambda: iter([start]), output_signature=spec)
+        rows = [start]  # the hash does not look into lists
+        return Dataset.from_generator(lambda: iter(rows), output_signature=spec)
 
     for error, dataset, options in [
         (snapreg.Unstorable, Dataset.range(3).repeat(), {}),

@@ -1,13 +1,20 @@
-"""The identity of input files: their paths, sizes and modification times."""
+"""The identity of input files: their paths, sizes and times, and the contents of small ones."""
 
+import datetime
 import functools
 import glob
+import heapq
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
+
+import xxhash
 
 from snapreg.errors import Unhashable
 
@@ -23,6 +30,9 @@ _VERSION_FIELDS = (
     *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify"),
     *("ETag", "etag", "generation", "blob_id"),
 )
+# How much of its input a scan reads, so that its cost does not grow with the dataset.
+_READ_FILES = 256
+_READ_BYTES = 16 * 2**20
 
 
 class Source(Protocol):
@@ -70,7 +80,7 @@ def absolute(path: str) -> str:
 def stamp_files(paths: Iterable[str]) -> Stamps:
     """Stamp local files. One that is not there is stamped too, so that its arrival shows."""
     real_directory = functools.cache(os.path.realpath)
-    stamps = {}
+    stamps, sizes, times = {}, {}, set()
     for path in map(absolute, paths):
         try:
             info = os.lstat(path)
@@ -84,11 +94,35 @@ def stamp_files(paths: Iterable[str]) -> Stamps:
         if stat.S_ISREG(info.st_mode):
             # With the real place, turning a link such as `latest` to another copy is a change.
             stamps[path] = f"{info.st_size} {info.st_mtime_ns} {place}"
+            sizes[path] = info.st_size
+            times.add(info.st_mtime_ns)
         elif stat.S_ISDIR(info.st_mode):
             stamps[path] = "directory"
         else:
             raise Unhashable(f"The input {path!r} is a pipe, socket or device. Copy it to a file.")
+    outwait(times)
+    # Archives and build tools can give every version of a file the same time.
+    for path in _smallest(sizes):
+        with suppress(PermissionError, FileNotFoundError):  # then the job cannot read it either
+            stamps[path] += f" {xxhash.xxh3_128_hexdigest(Path(path).read_bytes())}"
     return stamps
+
+
+def outwait(times: Iterable[int]) -> None:
+    """Waits until a write would give a file another modification time than these, in ns.
+
+    The clock of a file system moves in ticks: 16 ms at most, or 2 s where times are whole seconds.
+    """
+    now = time.time_ns()
+    waits = ((0.02 if then % 10**9 else 2) - (now - then) / 1e9 for then in times if then <= now)
+    time.sleep(max(0, max(waits, default=0)))
+
+
+def _smallest(sizes: dict[str, int]) -> Iterator[str]:
+    left = _READ_BYTES
+    for path in heapq.nsmallest(_READ_FILES, sizes, key=lambda path: (sizes[path], path)):
+        if (left := left - sizes[path]) >= 0:
+            yield path
 
 
 def walk(path: str) -> Iterator[str]:
@@ -134,6 +168,13 @@ class _Local:
         return stamp_files(file for match in matches for file in walk(os.path.join(base, match)))
 
 
+def _mtime_ns(info: dict[str, Any]) -> int:
+    """The time of a file on a store with no version tags, such as SFTP or HDFS. Else 0."""
+    mtime = info.get("mtime")
+    seconds = mtime.timestamp() if isinstance(mtime, datetime.datetime) else mtime
+    return int(seconds * 10**6) * 1000 if isinstance(seconds, int | float) else 0
+
+
 @dataclass(frozen=True)
 class _Remote:
     """A file, directory or glob pattern behind an fsspec URL."""
@@ -155,6 +196,7 @@ class _Remote:
         files: dict[str, dict[str, Any]] = {}
         for name, info in matches.items():
             files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
+        outwait(_mtime_ns(info) for info in files.values())
         return {fs.unstrip_protocol(name): self._stamp(info) for name, info in files.items()}
 
     def _stamp(self, info: dict[str, Any]) -> str:

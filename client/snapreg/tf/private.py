@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.data.ops import dataset_ops, map_op, take_op, take_while_op
 from tensorflow.python.data.util import nest, structure
+from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
 # Older releases lack this switch. They may run the map in parallel: slower, but still in order.
@@ -73,6 +74,16 @@ def map_inline(dataset: Any, function: Callable[..., Any]) -> Any:
         preserve_cardinality=True,
         **_SYNCHRONOUS,
     )
+
+
+def callback(token: bytes) -> Any:
+    """The Python callable behind an op's token, or None. It may be inside a wrapper function."""
+    function = script_ops._py_funcs.get(token.decode())
+    if isinstance(function, script_ops.EagerFunc):
+        function = function._func
+    owner = getattr(getattr(function, "__wrapped__", None), "__self__", None)
+    is_generator = isinstance(owner, dataset_ops.DatasetV2._GeneratorState)
+    return owner._generator if is_generator else function  # type: ignore[union-attr]
 
 
 def inputs_read_to_the_end(dataset: Any) -> list[Any]:

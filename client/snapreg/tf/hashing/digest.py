@@ -40,10 +40,11 @@ _TUNING_OPTIONS = {
 }
 
 
-def graph_digest(graph: Graph) -> str:
+def graph_digest(graph: Graph, callbacks: dict[bytes, str]) -> str:
+    """`callbacks` holds a digest for the token of each Python callback."""
     # Kernels, and so their results, may change between releases.
     release = tf.__version__.split(".")[:2]
-    return digest_json([release, _Digester(graph).summary(graph.main).digest])
+    return digest_json([release, _Digester(graph, callbacks).summary(graph.main).digest])
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,9 @@ class _Summary:
 
 
 class _Digester:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, callbacks: dict[bytes, str]) -> None:
         self._graph = graph
+        self._callbacks = callbacks
         self._summaries: dict[Body, _Summary] = {}
         self._handles: dict[str, int] = {}
         self._sloppy = any(
@@ -104,6 +106,8 @@ class _Digester:
         }
         for name, functions in node.functions().items():
             attrs[name] = [self.summary(self._graph.functions[f]).digest for f in functions]
+        if node.op in ops.PYTHON_CALLBACKS:
+            attrs["token"] = self._callbacks[node.attr("token").s]
         if _cycle_depends_on_cores(node):
             attrs["cores"] = _cores()
         elif node.op in _SEQUENTIAL_FORM and not self._races(node):

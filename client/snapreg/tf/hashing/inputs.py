@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from snapreg.errors import Unhashable
-from snapreg.files.sources import ABSENT, Stamps, is_remote, local_path, stamp_files, walk
+from snapreg.files.sources import ABSENT, Stamps, is_remote, local_path, outwait, stamp_files, walk
 
 _REQUESTS_AT_ONCE = 32
 
@@ -52,4 +52,5 @@ def _stamp_url(url: str) -> str:
             f"The input {url!r} has no modification time, so a change would go unseen. "
             "Copy it to storage that has one."
         )
+    outwait([info.mtime_nsec])
     return f"{info.length} {info.mtime_nsec}"

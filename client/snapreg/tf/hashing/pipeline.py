@@ -12,6 +12,7 @@ from snapreg.files.params import digest_params
 from snapreg.files.sources import Sources, named_sources
 from snapreg.tf.hashing import ops
 from snapreg.tf.hashing.blind_spots import blind_spots, changes_resources
+from snapreg.tf.hashing.callbacks import callback_digests
 from snapreg.tf.hashing.digest import graph_digest
 from snapreg.tf.hashing.features import read_features
 from snapreg.tf.hashing.first_pass import rebuild, remembers
@@ -29,8 +30,9 @@ class HashedPipeline:
         graph = Graph(dataset)
         paths = ReadPaths(graph)
         named = [] if sources is None else named_sources(sources)
+        hidden = sorted(set(blind_spots(graph)))
         _refuse(
-            hidden=sorted(set(blind_spots(graph))) if version is None else [],
+            hidden=hidden if version is None else [],
             untraced=[] if named else sorted(paths.untraced),
         )
         found = GraphFiles(
@@ -39,7 +41,9 @@ class HashedPipeline:
             patterns=paths.given_to(ops.PATTERN_READERS),
         )
         self._dataset = dataset
-        self._digest = graph_digest(graph)
+        self._has_hidden_state, self._started = bool(hidden), False
+        self._callbacks = callback_digests(graph)  # only once: running them may change their state
+        self._digest = graph_digest(graph, self._callbacks)
         # The graph does not say which stages share a resource, so one that is written to can be
         # neither copied nor expected to stay the same. `version` has vouched for it.
         self._read_only = not changes_resources(graph)
@@ -60,6 +64,12 @@ class HashedPipeline:
 
         Call it anew for each pass, and keep the result for as long as the pass lasts.
         """
+        if self._started and self._has_hidden_state:
+            raise InputsChanged(
+                "The pipeline has to be written a second time, but the first may have used up "
+                "an iterator or changed other state that version= stands for. Run the job again."
+            )
+        self._started = True
         if not self._remembers:
             return self._dataset
         graph = self._unchanged_graph()
@@ -67,7 +77,7 @@ class HashedPipeline:
 
     def _unchanged_graph(self) -> Graph:
         graph = Graph(self._dataset)
-        if graph_digest(graph) != self._digest:
+        if graph_digest(graph, self._callbacks) != self._digest:
             raise InputsChanged(
                 "A variable or lookup table that the pipeline uses changed after it was hashed. "
                 "Give it its final contents before taking the snapshot."
