@@ -15,7 +15,7 @@ tf = needs.package("tensorflow")
 from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 from snapreg.errors import Damaged, Error
-from snapreg.tf import blocks
+from snapreg.tf import blocks, graph_hash
 from snapreg.tf.blocks import writer
 
 Dataset = tf.data.Dataset
@@ -106,6 +106,21 @@ def test_damage_after_opening_raises(store, name):
         assert_raises_after_only_right_data(dataset, what)
 
 
+def test_the_error_for_a_flipped_bit_names_the_file_and_the_remedy(store):
+    directory = store(Dataset.range(COUNT))
+    location = f"{directory}/00001.tfrecord"
+    put(location, flip(get(location), 1000))
+    with pytest.raises(tf.errors.OpError, match=r"verify ROOT --deep.*00001\.tfrecord"):
+        flat(blocks.read([directory]).batch(512))
+
+
+def test_tuning_after_a_snapshot_does_not_change_the_hash(tmp_path):
+    blocks.write(Dataset.range(10), str(tmp_path))
+    dataset = blocks.read([str(tmp_path)])
+    tuned = dataset.map(tf.square, num_parallel_calls=2).prefetch(4)
+    assert graph_hash(tuned) == graph_hash(dataset.map(tf.square))
+
+
 def test_damage_to_a_compressed_file_raises(store):
     directory = store(Dataset.range(COUNT), compression="gzip")
     dataset = blocks.read([directory])
@@ -180,3 +195,6 @@ def test_workers_get_disjoint_and_complete_data(store, count):
         shares = [flat(auto_shard_dataset(variant, 3, index)) for index in range(3)]
         assert all(shares)
         assert sorted(-number for share in shares for number in share) == NUMBERS[:count]
+
+    shuffled = [auto_shard_dataset(dataset.shuffle(99, seed=1).batch(4), 3, i) for i in range(3)]
+    assert sorted(number for share in shuffled for number in flat(share)) == NUMBERS[:count]

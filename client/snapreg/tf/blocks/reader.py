@@ -65,9 +65,13 @@ def _blocks(directories: Sequence[str], manifests: list[Manifest], num_columns: 
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def blocks_of(location: Any, compression: Any, stamp: Any, count: Any) -> Any:
-        found = records_of(location, compression).batch(1 + num_columns, drop_remainder=True)
-        # A file that ends early runs into this blank block, which fails its check.
-        blank = tf.data.Dataset.from_tensors(tf.fill([1 + num_columns], ""))
+        whole = records_of(location, compression).batch(1 + num_columns, drop_remainder=True)
+        # Bounded, or a file that cannot be opened would be tried for ever.
+        found = tf.data.Dataset.zip((tf.data.Dataset.range(count), whole))
+        if not remote:
+            found = _log_errors(found)
+        # A file that ends early or in an error runs into this blank block, which fails its check.
+        blank = tf.data.Dataset.from_tensors((count, tf.fill([1 + num_columns], "")))
         file = tf.data.Dataset.from_tensors((location, stamp)).repeat(count)
         return tf.data.Dataset.zip((file, tf.data.Dataset.range(count), found.concatenate(blank)))
 
@@ -76,13 +80,29 @@ def _blocks(directories: Sequence[str], manifests: list[Manifest], num_columns: 
     return files.flat_map(blocks_of)
 
 
-def _parse(columns: list[Column], file: Any, index: Any, block: Any) -> tuple[Any, ...]:
-    location, stamp = file
+def _log_errors(dataset: Any) -> Any:
+    """TensorFlow's error for a bad record names neither the file nor the remedy; `_parse` does."""
+    # The op of `ignore_errors()` would make tuning count in the hash of a pipeline built on this.
+    variant = tf.raw_ops.ExperimentalIgnoreErrorsDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        output_types=[spec.dtype for spec in dataset.element_spec],
+        output_shapes=[spec.shape for spec in dataset.element_spec],
+        log_warning=True,
+    )
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def _parse(columns: list[Column], file: Any, index: Any, found: Any) -> tuple[Any, ...]:
+    (location, stamp), (_, block) = file, found
     header, *records = tf.unstack(block)
     expected = tf.strings.join([stamp, tf.as_string(index), tf.as_string(checksum(records))], " ")
     whole = tf.raw_ops.Assert(
         condition=tf.equal(header, expected),
-        data=["A snapshot file is damaged: it is cut short, replaced or altered.", location],
+        data=[
+            "A snapshot file is damaged or cannot be read. Run `snapreg verify ROOT --deep`, "
+            "so that the next job rebuilds what is damaged.",
+            location,
+        ],
     )
     with tf.control_dependencies([whole]):
         return tuple(
