@@ -81,6 +81,12 @@ def test_leaving_a_claim_without_finalizing_aborts_it(registry):
     assert failed.reason.startswith("ZeroDivisionError: NUL")
 
 
+def test_an_error_with_no_message_gives_its_name_as_the_reason(registry):
+    with pytest.raises(KeyboardInterrupt), registry.claim("h"):
+        raise KeyboardInterrupt
+    assert [snapshot.reason for snapshot in registry.list_snapshots()] == ["KeyboardInterrupt"]
+
+
 def test_a_wait_that_runs_out_names_the_holder(server, registry):
     with server.client(run_id="writer").claim("h") as held:
         held.report_progress(3, total=9)

@@ -93,7 +93,8 @@ class Attempt:
 
     def leave(self, error: BaseException | None) -> Plan[None]:
         """Aborts unless finalized, giving the error as the reason."""
-        reason = f"{type(error).__name__}: {error}" if error else "left without finalizing"
+        raised = f"{type(error).__name__}: {error}".removesuffix(": ")
+        reason = raised if error else "left without finalizing"
         plan = self.abort(reason)
         if isinstance(error, GeneratorExit):
             next(plan, None)  # a plan that is being closed cannot yield; the heartbeat takes over
