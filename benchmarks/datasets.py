@@ -50,7 +50,7 @@ def drain(dataset):
         pass
 
 
-def shapes():
+def shapes(directory):
     random = np.random.default_rng(0)
     slices = tf.data.Dataset.from_tensor_slices
 
@@ -64,12 +64,14 @@ def shapes():
         lengths = random.integers(1, longest + 1, count)
         return tf.RaggedTensor.from_row_lengths(tokens(lengths.sum()), lengths)
 
-    def cached(dataset):
-        """Keep the cost of making the elements out of both sides' times."""
-        dataset = dataset.cache()
-        for _ in dataset.filter(lambda *_: False):
-            pass
-        return dataset
+    def rows(count, longest):
+        padded = tokens(count, longest), random.integers(1, longest + 1, count)
+        return slices(padded).map(lambda row, length: row[:length])
+
+    def images_in_a_file(count):
+        (directory / "images").write_bytes(random.bytes(count * 128 * 128 * 3))
+        records = tf.data.FixedLengthRecordDataset(str(directory / "images"), 128 * 128 * 3)
+        return records.map(lambda raw: tf.reshape(tf.io.decode_raw(raw, tf.uint8), [128, 128, 3]))
 
     def features(count):
         return {
@@ -83,17 +85,18 @@ def shapes():
     return {
         "100,000 of 128 int32 tokens": lambda: slices(tokens(100_000, 128)),
         "100,000 strings of 80 bytes": lambda: slices(strings(100_000, 80, 80)),
-        "50,000 variable-length rows": lambda: cached(slices(ragged(50_000, 256)).map(tf.identity)),
+        "50,000 variable-length rows": lambda: rows(50_000, 256),
         "2,000 images of 49 kB": lambda: slices(
             random.integers(0, 256, (2_000, 128, 128, 3), np.uint8)
         ),
+        "The same images, decoded from a file": lambda: images_in_a_file(2_000),
         "20,000 dicts of 5 mixed features": lambda: slices(features(20_000)),
         "20,000 strings of 1 to 4,000 bytes": lambda: slices(strings(20_000, 1, 4_000)),
         "1,000 encoded images of 20 to 200 kB": lambda: slices(strings(1_000, 20_000, 200_000)),
         "10,000 ragged tensors": lambda: slices(
             tf.RaggedTensor.from_uniform_row_length(ragged(80_000, 30), 8)
         ),
-        "10,000 sparse tensors": lambda: cached(slices(ragged(10_000, 40).to_sparse())),
+        "10,000 sparse tensors": lambda: slices(ragged(10_000, 40).to_sparse()),
     }
 
 
@@ -142,7 +145,7 @@ def main(directory, wanted):
     ):
         headings = ("Each pass", "First job", "Later job")
         table(f"TensorFlow {tf.__version__} / snapreg", "Elements", *headings)
-        for name, make in shapes().items():
+        for name, make in shapes(directory).items():
             if not wanted or any(part in name for part in wanted):
                 medians = measure(make(), directory, client)
                 pairs = [

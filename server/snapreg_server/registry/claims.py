@@ -1,6 +1,5 @@
 """Deciding a claim: reuse, write or wait."""
 
-import secrets
 from typing import NamedTuple
 
 from snapreg import limits
@@ -77,7 +76,7 @@ def _given_up(execution_id: str, claim_id: str) -> str:
 
 def _grant(tx: Transaction, request: rpc.ClaimSnapshotRequest, writer: Lease) -> Snapshot:
     snapshot = Snapshot(
-        id=secrets.token_hex(16),
+        id=snapshots.new_id(),
         record=SnapshotMetadataRecord(
             graph_hash=request.graph_hash, run_id=writer.run_id, creation_timestamp=tx.status.now
         ),

@@ -33,7 +33,7 @@ def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
         if snapshot.id:
             known[snapshot.id] = snapshot
         else:
-            snapshot.id = secrets.token_hex(16)
+            snapshot.id = snapshots.new_id()
         run_id = snapshot.run_id = snapshot.run_id or record.run_id or secrets.token_hex(8)
         record.run_id = record.run_id or run_id
         record.creation_timestamp = record.creation_timestamp or now

@@ -97,9 +97,10 @@ class Sqlite(Dialect):
                 PRAGMA journal_mode = WAL;
                 PRAGMA synchronous = FULL;
                 PRAGMA fullfsync = ON;  -- on macOS, plain fsync leaves data in the drive's cache
-                PRAGMA journal_size_limit = 16777216;
-                PRAGMA cache_size = -32768;
+                PRAGMA wal_autocheckpoint = 4000;  -- pages; hot ones are then copied less often
+                PRAGMA journal_size_limit = 33554432;
             """)
+        connection.execute(f"PRAGMA cache_size = -{16384 if writer else 8192}")  # in KiB
         return connection
 
     def values(self, values: Sequence[str]) -> object:

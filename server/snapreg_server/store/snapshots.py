@@ -4,6 +4,7 @@ A row's `body` is its Snapshot framed as field 1, which is where lookups, lists 
 snapshots. Joining bodies therefore makes a valid response, with no parsing.
 """
 
+import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ _KEYS = select(_c.graph_hash, _c.volume).where(*_OF_HASHES)
 _CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
 _CLAIM_OF_KEY = _CLAIMS.where(_OF_HASH, _ON_VOLUME)
 _CLAIMS_OF_EXECUTION = _CLAIMS.where(_c.execution_id == bindparam("execution_id"))
+
+
+_ids = random.Random()  # seeded by the system; ids are no secret, and this makes no system call
+
+
+def new_id() -> str:
+    return _ids.randbytes(16).hex()
 
 
 class Claim(NamedTuple):

@@ -66,11 +66,14 @@ def _slots(columns: list[Column], tensors: list[Any], slot_bytes: int) -> tuple[
             for column, tensor in zip(columns, tensors, strict=True)
         ]
     occupied = tf.one_hot(0, count, dtype=tf.int32)
-    slots = [
-        tf.gather(tf.stack([tf.zeros(column.row_shape, column.row_dtype), row]), occupied)
-        for column, row in zip(columns, rows, strict=True)
-    ]
-    return occupied, *slots
+
+    def spread(column: Column, row: Any) -> Any:
+        blank = tf.zeros(column.row_shape, column.row_dtype)
+        if column.row_dtype == tf.string and not column.row_shape:  # one copy instead of two
+            return tf.one_hot(0, count, row, blank)
+        return tf.gather(tf.stack([blank, row]), occupied)
+
+    return occupied, *map(spread, columns, rows)
 
 
 def _bytes(tensor: Any) -> Any:
