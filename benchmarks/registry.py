@@ -9,7 +9,7 @@ from functools import partial
 
 import uvloop
 
-from benchmarks import measuring
+from benchmarks import chart, measuring
 from benchmarks.measuring import Samples, duration, megabytes, row, table
 from benchmarks.systems import common, etcd, ours, trackers
 
@@ -79,7 +79,7 @@ def measure(systems, work):
 
 
 def main(directory, wanted):
-    """`wanted` names the systems to run, or is empty for all."""
+    """`wanted` names the systems to run, or is empty for all, which also redraws the chart."""
 
     def hashes():
         return [[common.stored_hash(n) for n in random.sample(range(common.STORED), 1000)]]
@@ -115,7 +115,8 @@ def main(directory, wanted):
         table("Memory after all of the above", "System", "Resident")
         for name, system in systems.items():
             row(name, megabytes(measuring.resident(system.pids)))
-    return speedups
+    if not wanted:
+        chart.draw(speedups)
 
 
 def report(title, results):

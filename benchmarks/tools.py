@@ -24,7 +24,6 @@ def start_up(registry):
     commands = {
         '`python -c "import grpc"`': ("-c", "import grpc"),
         '`python -c "import snapreg"`': ("-c", "import snapreg"),
-        '`python -c "from snapreg import Client"`': ("-c", "from snapreg import Client"),
         "`snapreg lookup`": lookup,
     }
     times = compare([partial(python, *command) for command in commands.values()], rounds=7)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from snapreg import limits
 from snapreg.v1 import resources_pb2 as pb
 
 PART_LABEL = "part"  # the parts of one dataset share a name, and this label holds their index
+LOOK_BACK = 100
 
 _WORDS = {
     "graph": "the graph",
@@ -29,7 +29,7 @@ def part_labels(snapshot: pb.Snapshot) -> dict[str, str]:
 
 
 def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Snapshot | None:
-    """The earlier snapshot that best explains a miss, among the first 1,000 given, newest first.
+    """The earlier snapshot that best explains a miss, among the first 100 given, newest first.
 
     One that finished beats one that did not, since only that could have been reused. Next comes
     one with the same key, then one with the same graph hash, and then the newest.
@@ -38,7 +38,7 @@ def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Sn
         return None
     comparable = (
         other
-        for other in islice(of_its_name, limits.BATCH)
+        for other in islice(of_its_name, LOOK_BACK)
         if other.created_at < snapshot.created_at and part_labels(other) == part_labels(snapshot)
     )
 

@@ -76,6 +76,7 @@ def previous(db: Session, snapshot: Snapshot) -> Snapshot | None:
         name=snapshot.name,
         labels=misses.part_labels(snapshot),
         created_before=snapshot.created_at,
+        page_size=misses.LOOK_BACK,
         created_since=browse.reach_of_name(db, snapshot.name, snapshot.created_at, _REACH),
     )
     return misses.previous(snapshot, listed(db, request).snapshots)

@@ -31,6 +31,8 @@ log = logging.getLogger("snapreg.server")
 SERVICE = registry_pb2.DESCRIPTOR.services_by_name["RegistryService"]
 
 _LARGE_BYTES = 4096
+# Less than this parses within the 5 ms for which a thread would hold the GIL anyway.
+_PARSE_IN_THREAD_BYTES = 2**17
 # An error travels percent-encoded in a trailer, and clients refuse trailers past 8 kB.
 _MESSAGE_BYTES = 2000
 
@@ -112,7 +114,7 @@ class Service(grpc.GenericRpcHandler):
             try:
                 lane.enter(size)
                 try:
-                    if large:
+                    if size > _PARSE_IN_THREAD_BYTES:
                         request = await asyncio.to_thread(parse, request_type, data)
                     else:
                         request = parse(request_type, data)

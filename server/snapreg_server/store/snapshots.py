@@ -41,7 +41,7 @@ _FILES = select(file_lists.c.body).where(file_lists.c.snapshot == bindparam("sna
 _FINALIZED = select(_c.body).where(IS_FINALIZED, _OF_HASH, _ON_VOLUME)
 _NEWEST = select(_c.body).where(IS_FINALIZED, _OF_HASH).order_by(_c.revision.desc()).limit(1)
 _OF_HASHES = (IS_FINALIZED, among(_c.graph_hash, "graph_hashes"))
-_MANY = select(_c.graph_hash, _c.revision, _c.body).where(*_OF_HASHES).order_by(_c.graph_hash)
+_MANY = select(_c.graph_hash, _c.body).where(*_OF_HASHES).order_by(_c.graph_hash)
 _MANY_ON_VOLUME = _MANY.where(_ON_VOLUME)
 _KEYS = select(_c.graph_hash, _c.volume).where(*_OF_HASHES)
 
@@ -166,9 +166,9 @@ def newest_bodies(
     """`newest_body` of as many hashes as fit in a page, and the hashes that did not."""
     wanted = db.dialect.values(graph_hashes)
     rows, cut = db.page(_MANY_ON_VOLUME if volume else _MANY, graph_hashes=wanted, volume=volume)
-    bodies = {row[0]: row[2] for row in rows}
+    bodies: dict[str, bytes] = dict(rows)
     if len(bodies) < len(rows):  # some are on several volumes
-        bodies = {row[0]: row[2] for row in sorted(rows)}
+        bodies = dict(sorted(rows, key=lambda row: unpack(row[1])[0].revision))
     if not cut:
         return bodies.values(), []
     last = rows[-1][0]  # the cut may have fallen among its volumes
