@@ -18,6 +18,7 @@ lint: $(VENV)/.has-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/buf lint protos
+	for old in tests/released/*/contract.binpb; do $(VENV)/bin/buf breaking protos --against $$old || exit; done
 
 # The peers pin many packages, so they get an environment of their own.
 bench:

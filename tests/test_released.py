@@ -1,0 +1,64 @@
+"""What each released version stored still opens, whole."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from snapreg.files import importing, verification
+from snapreg_server.testing import Server
+from tests.released.make import contents, dataset
+from tests.support import needs
+from tests.support.processes import server_command
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("released/*/contents.json"))
+assert RELEASES
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def expected(release):
+    return json.loads((release / "contents.json").read_text())
+
+
+def check_root(registry, root):
+    path = registry.materialize("words", root, lambda directory: pytest.fail("it was rebuilt"))
+    assert Path(path, "words.txt").read_text() == "to be or not"
+    findings = verification.verify(registry, root, deep=True)
+    assert [finding.outcome for finding in findings] == ["whole"] * 2
+
+
+def test_the_database_opens(release):
+    with Server(str(release / "snapreg.db")) as server:
+        assert contents(server.client()) == expected(release)
+        check_root(server.client(), release / "root")
+
+
+def test_the_backup_restores(release, database):
+    restore = server_command("restore", "--database", database, release / "backup.db")
+    subprocess.run(restore, check=True)
+    with Server(database) as server:
+        assert contents(server.client()) == expected(release)
+
+
+def test_the_root_rebuilds_a_lost_registry(release):
+    with Server() as server:
+        importing.import_paths(server.client(), [release / "root"])
+        check_root(server.client(), release / "root")
+
+
+def test_tensorflow_reads_the_blocks(release):
+    needs.package("tensorflow")
+    import snapreg.tf
+    from tests.tf.pipelines import elements
+
+    with Server(str(release / "snapreg.db")) as server:
+        registry = server.client()
+        (tokens,) = registry.list_snapshots(name="tokens")
+        read = snapreg.tf.load(tokens.record.graph_hash, release / "root", registry=registry)
+        assert elements(read) == elements(dataset())
