@@ -13,7 +13,6 @@ from unittest import mock
 
 from google.protobuf.json_format import MessageToDict
 
-import snapreg
 from snapreg_server.testing import Server
 from tests.support.calls import done, record
 from tests.support.processes import server_command
