@@ -39,7 +39,7 @@ _TLS_MISMATCHES = {
     "another name; use an address that it lists",
     "Socket closed|Connection reset|Broken pipe|_ALERT_": "the server hung up at once, as it does "
     "if it needs TLS (set SNAPREG_CA_CERT) or a client certificate that it trusts (set "
-    "SNAPREG_CLIENT_CERT and SNAPREG_CLIENT_KEY)",
+    "SNAPREG_CLIENT_CERT and SNAPREG_CLIENT_KEY), and as a proxy does if its server is down",
 }
 
 _grpc_started_in: int | None = None  # a process id
