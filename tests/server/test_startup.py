@@ -11,6 +11,7 @@ import pytest
 import snapreg
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.testing import Server
+from tests.support import needs
 from tests.support.calls import Calls, done, refused
 from tests.support.maintenance import fails, files, sql, succeeds
 from tests.support.processes import ServerProcess, free_port, server_command
@@ -96,6 +97,8 @@ def test_a_path_that_cannot_hold_a_database(tmp_path):
     ],
 )
 def test_bad_urls(url, tmp_path, monkeypatch):
+    if "?" in url:
+        needs.package("psycopg")  # which reads the options
     monkeypatch.chdir(tmp_path)
     message = fails("migrate", url)
     assert "malformed" in message or "give sqlite:///FILE or" in message
