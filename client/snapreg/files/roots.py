@@ -106,7 +106,7 @@ class LocalRoot(Root):
             self.make_directory(draft)
             self.write(f"{draft}/id", f"{volume_id}\n".encode())
             os.rename(self.locate(draft), self.locate(MARKER))
-            _sync(self.location)
+            fsync(self.location)
         except OSError:
             self.remove(draft)
             if not self.exists(f"{MARKER}/id"):
@@ -123,7 +123,7 @@ class LocalRoot(Root):
         with ThreadPoolExecutor(16) as pool:  # a disk overlaps flushes
             files = list(pool.map(lambda name: _sealed(name, top), names))
             directories = [directory for directory, _, _ in os.walk(top)]
-            list(pool.map(_sync, [*directories, os.path.dirname(top), self.location]))
+            list(pool.map(fsync, [*directories, os.path.dirname(top), self.location]))
         return files
 
     def checksum(self, path: str) -> str:
@@ -138,8 +138,8 @@ class LocalRoot(Root):
     def write(self, path: str, data: bytes) -> None:
         target = Path(self.locate(path))
         target.write_bytes(data)
-        _sync(target)
-        _sync(target.parent)
+        fsync(target)
+        fsync(target.parent)
 
     def remove(self, path: str) -> None:
         target = Path(self.locate(path))
@@ -161,7 +161,8 @@ def _size(name: str) -> int | None:
         return None
 
 
-def _sync(name: StrPath) -> None:
+def fsync(name: StrPath) -> None:
+    """Puts a file or a directory on stable storage."""
     descriptor = os.open(name, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -181,7 +182,7 @@ def _sealed(name: str, top: str) -> File:
     info = os.stat(name)
     if not stat.S_ISREG(info.st_mode):
         raise Unstorable(f"{name!r} is a pipe, socket or device, which a snapshot cannot hold")
-    _sync(name)
+    fsync(name)
     try:
         return File(path=name[len(top) + 1 :], size=info.st_size, checksum=_checksum(name))
     except UnicodeError:

@@ -11,7 +11,7 @@ from snapreg.errors import Damaged, Error, NotFound
 from snapreg.files import trees
 from snapreg.files.importing import imported, tf_layouts
 from snapreg.files.roots import Root
-from snapreg.tf import private
+from snapreg.tf import private, sharding
 from snapreg.v1 import resources_pb2 as pb
 
 # Shards are read in turn, this many at a time. TensorFlow takes the number of cores instead.
@@ -56,10 +56,7 @@ def _read(parent: Root, snapshot: pb.Snapshot) -> Any:
     )
     if (count := snapshot.record.num_elements) >= 0:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    # Sharding by file, which tf.distribute tries first, would leave some workers with nothing.
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return dataset.with_options(options)
+    return sharding.by_element(dataset)
 
 
 def _shards(snapshot: pb.Snapshot) -> list[list[str]]:

@@ -7,7 +7,7 @@ from itertools import groupby
 from snapreg import limits
 from snapreg.errors import InvalidArgument, NotFound
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg.v1.resources_pb2 import ResourceHandle, Run
+from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE, ResourceHandle, Run
 from snapreg.v1.tensorflow_pb2 import ResourceHandleProto, SnapShot
 from snapreg_server.registry import leases, pages
 from snapreg_server.store import executions, runs, status
@@ -33,7 +33,7 @@ def list_handles(
     rows, token = pages.read(request, 0, partial(runs.page_of_handles, db, request.run_id))
     now = status.read(db)
     owners = executions.get_many(db, list({row[2] for row in rows}))
-    live = {o.id for o in owners if not o.ended_at and leases.time_left(o, now) > 0}
+    live = {o.id for o in owners if leases.state_of(o, now) == EXECUTION_STATE_LIVE}
     handles = [
         ResourceHandle(
             handle=ResourceHandleProto.FromString(body),

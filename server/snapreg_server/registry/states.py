@@ -1,5 +1,6 @@
 """The one path by which a snapshot changes state."""
 
+from snapreg.core.messages import state_name
 from snapreg.errors import NotFound
 from snapreg.v1 import resources_pb2 as pb
 from snapreg_server.store import snapshots
@@ -37,6 +38,6 @@ def move(
 
 def explain(snapshot: pb.Snapshot) -> str:
     """The opening of an error about a snapshot's state."""
-    state = pb.SnapshotState.Name(snapshot.state).removeprefix("SNAPSHOT_STATE_")
+    state = state_name(snapshot.state).upper()
     because = f" ({snapshot.reason})" if snapshot.reason else ""
     return f"snapshot {snapshot.id} is {state}{because}"

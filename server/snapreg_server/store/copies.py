@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from snapreg.files.roots import fsync
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects import Sqlite
 
@@ -46,16 +47,8 @@ def new_file(target: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".snapreg-partial-", dir=target.parent) as scratch:
             draft = Path(scratch, "draft.db")
             yield draft
-            _sync(draft)
+            fsync(draft)
             os.link(draft, target)  # unlike a rename, it never replaces a file
-        _sync(target.parent)
+        fsync(target.parent)
     except OSError as error:
         raise SetupError(f"cannot write {target}: {error.strerror}") from None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

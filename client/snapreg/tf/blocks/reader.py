@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from snapreg.tf import private
+from snapreg.tf import private, sharding
 from snapreg.tf.blocks import storage
 from snapreg.tf.blocks.columns import Column, columns_of, join
 from snapreg.tf.blocks.manifest import Manifest, describe
@@ -35,11 +35,7 @@ def read(directories: Sequence[str], element_spec: Any = None) -> Any:
         dataset = private.map_inline(dataset, lambda *rows: _element(spec, columns, rows))
     count = sum(manifest.num_elements for manifest in manifests)
     dataset = private.with_spec(dataset, spec).apply(tf.data.experimental.assert_cardinality(count))
-
-    # Sharding by file, which tf.distribute tries first, would leave some workers with nothing.
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return dataset.with_options(options)
+    return sharding.by_element(dataset)
 
 
 def _check_specs(spec: Any, directories: Sequence[str], manifests: list[Manifest]) -> None:
