@@ -45,6 +45,18 @@ def test_pages_are_stable_while_snapshots_arrive(registry):
     assert seen == first[::-1]
 
 
+def test_a_hash_lists_its_finalized_and_other_snapshots_as_one(registry):
+    attempts = [
+        Snapshot(record=(done if n % 3 else record)("h"), volume=f"v{n % 7}") for n in range(30)
+    ]
+    stored = registry.register_many(attempts)[::-1]
+    assert {s.state for s in stored} == {snapreg.WRITING, snapreg.FINALIZED, snapreg.DUPLICATE}
+    for size in (1, 4, 100):
+        assert list(registry.list_snapshots(graph_hash="h", page_size=size)) == stored
+    window = {"since": stored[25].created_at, "before": stored[2].created_at}
+    assert list(registry.list_snapshots(graph_hash="h", page_size=4, **window)) == stored[3:26]
+
+
 def test_pages_are_bounded_by_bytes(registry, calls):
     large = snapreg.DataServiceMetadata(element_spec=bytes(250_000))
     registry.register_many(Snapshot(record=record("h"), metadata=large) for _ in range(40))

@@ -13,6 +13,7 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import (
     claims,
     executions,
+    finding,
     queries,
     records,
     retirement,
@@ -100,8 +101,8 @@ class OnSqlite(Measured):
 
     def watch(self, sql, parameters):
         plan = [row[3] for row in self.connection.execute(f"EXPLAIN QUERY PLAN {sql}", parameters)]
-        # Walking events from the oldest reads as a scan, and stops at its limit.
-        if any(re.match(r"SCAN (?!json_each|status|events)|.*AUTOMATIC", s) for s in plan):
+        # Walking events from the oldest reads as a scan, as does a subquery with a limit.
+        if any(re.match(r"SCAN (?!json_each|anon_|status|events)|.*AUTOMATIC", s) for s in plan):
             self.faults[sql] = plan
 
         def overspent():
@@ -177,6 +178,8 @@ def lists(tx, name):
     for times in ({}, {"created_since": 5, "created_before": ROWS // 2}):
         for wanted in filters():
             tx.run(queries.list_snapshots, rpc.ListSnapshotsRequest(page_size=5, **wanted, **times))
+    for text in ("common", "rare", "absent", "ffff"):
+        tx.run(finding.search, text, 0, 5, "")
     tx.run(runs.list_runs, rpc.ListRunsRequest(page_size=5))
     for run_id in ("", "common", "rare"):
         tx.run(runs.list_handles, rpc.ListResourceHandlesRequest(run_id=run_id, page_size=5))
@@ -259,5 +262,5 @@ def test_every_statement_keeps_to_an_index(database):
         assert not report, "\n".join(report)
 
         # The measure can fail.
-        tx.connection.execute("DROP INDEX snapshots_by_hash")
+        tx.connection.execute("DROP INDEX unfinalized_by_hash")
         assert any("graph_hash" in sql for sql in faults_of_everything(tx))

@@ -73,10 +73,12 @@ class Operations:
         request = rpc.RegisterSnapshotsRequest(request_id=new_id())
         add, run_id = request.snapshots.add, self.settings.run_id
         for item in records:
+            snapshot = add()
             if isinstance(item, Snapshot):
-                add(run_id=run_id).MergeFrom(item)
+                snapshot.CopyFrom(item)
             else:
-                add(run_id=run_id, record=ours(SnapshotMetadataRecord, item))
+                snapshot.record.CopyFrom(ours(SnapshotMetadataRecord, item))
+            snapshot.run_id = snapshot.run_id or run_id
         if not request.snapshots:
             return []
         return list((yield from self.link.call("RegisterSnapshots", request)).snapshots)

@@ -76,7 +76,7 @@ def _given_up(execution_id: str, claim_id: str) -> str:
 
 def _grant(tx: Transaction, request: rpc.ClaimSnapshotRequest, writer: Lease) -> Snapshot:
     snapshot = Snapshot(
-        id=snapshots.new_id(),
+        id=next(snapshots.new_ids()),
         record=SnapshotMetadataRecord(
             graph_hash=request.graph_hash, run_id=writer.run_id, creation_timestamp=tx.status.now
         ),

@@ -9,7 +9,8 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, SnapshotState
 from snapreg_server.registry import pages, queries
 from snapreg_server.store import browse, snapshots
-from snapreg_server.store.session import Row, Session
+from snapreg_server.store.dialects import Row
+from snapreg_server.store.session import Session
 
 _PREFIX = re.compile("[0-9a-f]{4,}")
 _REACH = 5 * limits.BATCH  # how far back within a name to look for the same part

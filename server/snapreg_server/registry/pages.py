@@ -8,7 +8,7 @@ from collections.abc import Callable
 from snapreg import limits
 from snapreg.errors import InvalidArgument
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg_server.store.session import Row
+from snapreg_server.store.dialects import Row
 
 Request = rpc.ListSnapshotsRequest | rpc.ListRunsRequest | rpc.ListResourceHandlesRequest
 

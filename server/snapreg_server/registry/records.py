@@ -17,42 +17,49 @@ from snapreg_server.store.transaction import Transaction
 
 def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
     # A copy, since a mutation may be run again.
-    given = list(rpc.RegisterSnapshotsResponse(snapshots=request.snapshots).snapshots)
+    given = list(rpc.RegisterSnapshotsRequest.FromString(request.SerializeToString()).snapshots)
+    records = [snapshot.record for snapshot in given]
+    hashes = [record.graph_hash for record in records]
     known = _stored(tx, given)
-    taken = snapshots.finalized_keys(tx, [s.record.graph_hash for s in given])
-    now = tx.status.now
+    taken = snapshots.finalized_keys(tx, hashes)
+    now, ids = tx.status.now, snapshots.new_ids()
     new = []
+    run_ids: dict[str, None] = {}
+    finalized = []
     for index, snapshot in enumerate(given):
-        record = snapshot.record
-        key = (record.graph_hash, snapshot.volume)
-        if stored := known.get(snapshot.id):
+        record, volume = records[index], snapshot.volume
+        key = (hashes[index], volume)
+        if not (chosen := snapshot.id):
+            snapshot.id = next(ids)
+        elif (stored := known.setdefault(chosen, snapshot)) is not snapshot:
             if key != (stored.record.graph_hash, stored.volume):
-                raise AlreadyExists(f"snapshots[{index}].id: {stored.id} belongs to another key")
+                raise AlreadyExists(f"snapshots[{index}].id: {chosen} belongs to another key")
             given[index] = stored
             continue
-        if snapshot.id:
-            known[snapshot.id] = snapshot
-        else:
-            snapshot.id = snapshots.new_id()
-        run_id = snapshot.run_id = snapshot.run_id or record.run_id or secrets.token_hex(8)
+        if not (run_id := snapshot.run_id):
+            run_id = snapshot.run_id = record.run_id or secrets.token_hex(8)
+        run_ids[run_id] = None
         record.run_id = record.run_id or run_id
         record.creation_timestamp = record.creation_timestamp or now
-        _measure(snapshot, f"snapshots[{index}]")
-        snapshot.state = WRITING
+        _measure(snapshot, index)
+        state = WRITING
         if record.finalized:
-            snapshot.state = DUPLICATE if key in taken else FINALIZED
+            state = DUPLICATE if key in taken else FINALIZED
             snapshot.finalized_at = snapshot.used_at = now
             taken.add(key)
+        if state == FINALIZED:
+            finalized.append(volume)
+        snapshot.state = state
         new.append(snapshot)
 
-    bodies = dict(zip((s.id for s in new), snapshots.add(tx, new), strict=True))
-    runs.add(tx, dict.fromkeys(s.run_id for s in new))
-    for volume, count in Counter(s.volume for s in new if s.state == FINALIZED).items():
+    bodies = snapshots.add(tx, new)
+    runs.add(tx, run_ids)
+    for volume, count in Counter(finalized).items():
         tx.tally(volume, finalized=count)
     for snapshot in new:
         if snapshot.total_bytes and snapshot.state != WRITING:
             tx.tally(snapshot.volume, bytes=snapshot.total_bytes)
-    return b"".join(bodies.get(s.id) or snapshots.pack(s) for s in given)
+    return b"".join(bodies if len(new) == len(given) else map(snapshots.pack, given))
 
 
 def _stored(tx: Transaction, given: list[Snapshot]) -> dict[str, Snapshot]:
@@ -133,7 +140,7 @@ def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapsh
     for name, feature in request.features.items():
         snapshot.features[name].CopyFrom(feature)
     snapshot.files.extend(request.files)
-    _measure(snapshot, "the snapshot")
+    _measure(snapshot)
     return snapshot
 
 
@@ -148,7 +155,7 @@ def _given_size(snapshot: Snapshot) -> int:
     return given.ByteSize()
 
 
-def _measure(snapshot: Snapshot, field: str) -> None:
+def _measure(snapshot: Snapshot, index: int | None = None) -> None:
     """Counts its files, and refuses it if the rest is too large to list."""
     size = snapshot.ByteSize()
     if files := snapshot.files:
@@ -156,7 +163,7 @@ def _measure(snapshot: Snapshot, field: str) -> None:
         snapshot.file_count = len(files)
         snapshot.total_bytes = sum(file.size for file in files)
     if size > limits.SNAPSHOT_BYTES and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
-        raise oversized(field, size)
+        raise oversized("the snapshot" if index is None else f"snapshots[{index}]", size)
 
 
 def oversized(field: str, size: int) -> InvalidArgument:

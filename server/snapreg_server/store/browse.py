@@ -2,14 +2,23 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import and_, bindparam, func, select
+from sqlalchemy import and_, bindparam, func, select, union_all
 
 from snapreg import limits
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.store.executions import Lease
+from snapreg_server.store.search import newest_of_hash
 from snapreg_server.store.session import Session
 from snapreg_server.store.snapshots import unpack
-from snapreg_server.store.tables import IS_CLAIMED, IS_OPEN, executions, snapshots, terms
+from snapreg_server.store.tables import (
+    IS_CLAIMED,
+    IS_FINALIZED,
+    IS_OPEN,
+    NOT_FINALIZED,
+    executions,
+    snapshots,
+    terms,
+)
 
 _c = snapshots.c
 _MATCHES = select(_c.created_at, _c.id, _c.state).limit(bindparam("limit"))
@@ -17,12 +26,18 @@ _OF_TERM = (terms.c.term == bindparam("term"), terms.c.snapshot < bindparam("bef
 _BY_TERM = _MATCHES.where(*_OF_TERM, terms.c.snapshot == _c.created_at).order_by(
     terms.c.snapshot.desc()
 )
-_BY_HASH = _MATCHES.where(
-    _c.graph_hash == bindparam("graph_hash"), _c.created_at < bindparam("before")
-).order_by(_c.created_at.desc())
+_BY_HASH = _MATCHES.limit(None).where(newest_of_hash()).order_by(_c.created_at.desc())
+_BY_ID_PREFIX, *_OF_HASH_PREFIX = (
+    matches.where(column >= bindparam("low"), column < bindparam("high")).order_by(column)
+    for matches, column in (
+        (_MATCHES, _c.id),
+        (_MATCHES.where(IS_FINALIZED), _c.graph_hash),
+        (_MATCHES.where(NOT_FINALIZED), _c.graph_hash),
+    )
+)
 _BY_PREFIX = [
-    _MATCHES.where(column >= bindparam("low"), column < bindparam("high")).order_by(column)
-    for column in (_c.id, _c.graph_hash)
+    _BY_ID_PREFIX,
+    union_all(*(select(walk.subquery()) for walk in _OF_HASH_PREFIX)).limit(bindparam("limit")),
 ]
 _NTH_OF_TERM = (
     select(terms.c.snapshot)
@@ -59,7 +74,7 @@ class Match(NamedTuple):
 def matching(db: Session, text: str, before: int, limit: int) -> list[list[Match]]:
     """For each thing that `text` could be in full, its newest snapshots."""
     window = {"before": before, "limit": limit}
-    found = [db.all(_BY_HASH, graph_hash=text, **window)]
+    found = [db.all(_BY_HASH, graph_hash=text, since=0, **window)]
     for kind in ("name", "run", "label", "feature", "volume"):
         found.append(db.all(_BY_TERM, term=f"{kind}:{text}", **window))
     return [[Match(*row) for row in rows] for rows in found]

@@ -3,7 +3,8 @@
 from sqlalchemy import bindparam, delete, insert, select
 
 from snapreg import limits
-from snapreg_server.store.session import Row, Session
+from snapreg_server.store.dialects import Row
+from snapreg_server.store.session import Session
 from snapreg_server.store.tables import answers, events
 from snapreg_server.store.transaction import Transaction
 

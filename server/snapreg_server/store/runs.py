@@ -8,8 +8,8 @@ from sqlalchemy import bindparam, delete, insert, select, update
 from snapreg import limits
 from snapreg.v1.resources_pb2 import Run
 from snapreg.v1.tensorflow_pb2 import MemoryDump, ResourceHandleProto, SnapShot
-from snapreg_server.store.dialects import InsertIfNew, among
-from snapreg_server.store.session import Row, Session
+from snapreg_server.store.dialects import InsertIfNew, Row, among
+from snapreg_server.store.session import Session
 from snapreg_server.store.tables import handles, runs, timelines
 from snapreg_server.store.transaction import Transaction
 

@@ -1,16 +1,16 @@
-"""Finds snapshots by their filters, newest first. Any one filter is a range of one index."""
+"""Finds snapshots by their filters, newest first. Any one filter is a range of an index."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Protocol
 
-from sqlalchemy import ColumnElement, Select, bindparam, literal_column, select
+from sqlalchemy import ColumnElement, Select, bindparam, desc, literal_column, select, union_all
 
 from snapreg.v1.registry_pb2 import ListSnapshotsRequest
 from snapreg.v1.resources_pb2 import Snapshot
-from snapreg_server.store.dialects import InsertIfNew
-from snapreg_server.store.session import Row, Session
-from snapreg_server.store.tables import pins, snapshots, terms
+from snapreg_server.store.dialects import InsertIfNew, Row
+from snapreg_server.store.session import Session
+from snapreg_server.store.tables import IS_FINALIZED, NOT_FINALIZED, Number, pins, snapshots, terms
 from snapreg_server.store.transaction import Transaction
 
 _ADD_TERM = InsertIfNew(terms)
@@ -47,15 +47,15 @@ def terms_of(snapshot: Snapshot) -> set[str]:
     return found
 
 
-def index(tx: Transaction, changed: Iterable[Snapshot]) -> None:
-    rows = [{"term": term, "snapshot": s.created_at} for s in changed for term in terms_of(s)]
-    tx.write_many(_ADD_TERM, rows)
+def index(tx: Transaction, new: Iterable[Snapshot]) -> None:
+    tx.append(terms, [(term, s.created_at) for s in new for term in terms_of(s)])
 
 
 def reindex(tx: Transaction, before: Snapshot, after: Snapshot) -> None:
-    for term in terms_of(before) - terms_of(after):
+    had, has = terms_of(before), terms_of(after)
+    for term in had - has:
         tx.write(_DROP_TERM, term=term, snapshot=before.created_at)
-    index(tx, [after])
+    tx.append(terms, [(term, before.created_at) for term in has - had])
 
 
 def index_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
@@ -74,19 +74,35 @@ def may_scan(request: ListSnapshotsRequest) -> bool:
     return len(_wanted_terms(request)) + others > 1
 
 
-def plan(request: ListSnapshotsRequest) -> tuple[Select[Any], dict[str, object]]:
-    """A statement and its parameters, less `before` and `limit`."""
-    wanted = {f"term{n}": term for n, term in enumerate(_wanted_terms(request))}
-    statement = _statement(len(wanted), bool(request.graph_hash), request.state, request.pinned)
-    return statement, {**wanted, "graph_hash": request.graph_hash, "since": request.created_since}
-
-
 def page(
     db: Session, request: ListSnapshotsRequest, before: int, limit: int
 ) -> tuple[list[Row], bool]:
     """Rows of (created_at, body)."""
-    statement, parameters = plan(request)
-    return db.page(statement, before=before, limit=limit, **parameters)
+    wanted = {f"term{n}": term for n, term in enumerate(_wanted_terms(request))}
+    statement = _statement(len(wanted), bool(request.graph_hash), request.state, request.pinned)
+    window = {"since": request.created_since, "before": before, "limit": limit}
+    return db.page(statement, graph_hash=request.graph_hash, **window, **wanted)
+
+
+def newest_of_hash(*checks: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Picks the newest `limit` rows of `graph_hash` from `since` until `before`.
+
+    They lie in two indexes. One statement reads both, or it could miss a row that changes state.
+    """
+    c = snapshots.c
+    limit = bindparam("limit", type_=Number)
+    # The finalized, one for each volume, need sorting. `+ 0` rules out walking the table instead.
+    unindexed = c.created_at + literal_column("0")
+    walks = [
+        select(position.label("position"))
+        .where(kind, c.graph_hash == bindparam("graph_hash"), *checks)
+        .where(position >= bindparam("since"), position < bindparam("before"))
+        .order_by(position.desc())
+        .limit(limit)
+        .subquery()
+        for kind, position in ((IS_FINALIZED, unindexed), (NOT_FINALIZED, c.created_at))
+    ]
+    return c.created_at.in_(union_all(*map(select, walks)).order_by(desc("position")).limit(limit))
 
 
 @lru_cache(maxsize=256)
@@ -97,7 +113,6 @@ def _statement(term_count: int, by_hash: bool, state: int, pinned: bool) -> Sele
     position: ColumnElement[int] = c.created_at
     checks: list[ColumnElement[bool]] = []
     if by_hash:
-        checks.append(c.graph_hash == bindparam("graph_hash"))
         if pinned:
             checks.append(_any(pins.c.snapshot == position))
     elif pinned:
@@ -122,9 +137,12 @@ def _statement(term_count: int, by_hash: bool, state: int, pinned: bool) -> Sele
         # With a hash to walk, `+ 0` keeps it off its own index.
         stored = c.state + literal_column("0") if by_hash else of_snapshot(c.state)
         checks.append(stored == literal_column(str(state)))
-    checks += [position >= bindparam("since"), position < bindparam("before")]
     columns: list[ColumnElement[Any]] = [position, of_snapshot(c.body)]
-    return select(*columns).where(*checks).order_by(position.desc()).limit(bindparam("limit"))
+    rows = select(*columns).order_by(position.desc())
+    if by_hash:
+        return rows.where(newest_of_hash(*checks))
+    checks += [position >= bindparam("since"), position < bindparam("before")]
+    return rows.where(*checks).limit(bindparam("limit"))
 
 
 def _any(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:

@@ -5,8 +5,9 @@ snapshots. Joining bodies therefore makes a valid response, with no parsing.
 """
 
 import random
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from google.protobuf.wrappers_pb2 import BytesValue
 from sqlalchemy import bindparam, func, insert, select, update
@@ -14,17 +15,28 @@ from sqlalchemy import bindparam, func, insert, select, update
 from snapreg.v1.registry_pb2 import ListSnapshotsResponse
 from snapreg.v1.resources_pb2 import FileList, Snapshot
 from snapreg_server.store import search
-from snapreg_server.store.dialects import among
+from snapreg_server.store.dialects import Row, among
 from snapreg_server.store.session import Session
-from snapreg_server.store.tables import IS_CLAIMED, IS_FINALIZED, events, file_lists, snapshots
+from snapreg_server.store.tables import (
+    IS_CLAIMED,
+    IS_FINALIZED,
+    Number,
+    events,
+    file_lists,
+    snapshots,
+)
 from snapreg_server.store.transaction import Transaction
 
 _c = snapshots.c
 _OF_HASH = _c.graph_hash == bindparam("graph_hash")
 _ON_VOLUME = _c.volume == bindparam("volume")
 
-_INSERT = insert(snapshots)
-_INSERT_EVENT = insert(events)
+_ADD_EVENTS = insert(events).from_select(
+    events.c.keys(),
+    select(_c.revision, bindparam("at", type_=Number), _c.graph_hash, _c.body).where(
+        _c.created_at.between(bindparam("first"), bindparam("last"))
+    ),
+)
 _INSERT_FILES = insert(file_lists)
 _SAVE = (
     update(snapshots).where(_c.created_at == bindparam("created_at")).values(body=bindparam("body"))
@@ -53,8 +65,11 @@ _CLAIMS_OF_EXECUTION = _CLAIMS.where(_c.execution_id == bindparam("execution_id"
 _ids = random.Random()  # seeded by the system; ids are no secret, and this makes no system call
 
 
-def new_id() -> str:
-    return _ids.randbytes(16).hex()
+def new_ids() -> Iterator[str]:
+    """Random, but with one first byte, so that a batch lands on few pages of the index."""
+    first = _ids.randbytes(1)
+    while True:
+        yield (first + _ids.randbytes(15)).hex()
 
 
 class Claim(NamedTuple):
@@ -63,7 +78,14 @@ class Claim(NamedTuple):
 
 
 def pack(snapshot: Snapshot) -> bytes:
-    return BytesValue(value=snapshot.SerializeToString()).SerializeToString()
+    data = snapshot.SerializeToString()
+    return _frame(len(data)) + data
+
+
+@lru_cache(maxsize=4096)
+def _frame(size: int) -> bytes:
+    """What comes before `size` bytes in field 1."""
+    return BytesValue(value=bytes(size)).SerializeToString()[:-size]
 
 
 def unpack(bodies: bytes) -> Sequence[Snapshot]:
@@ -72,42 +94,44 @@ def unpack(bodies: bytes) -> Sequence[Snapshot]:
 
 def add(tx: Transaction, new: Sequence[Snapshot], claim_id: str | None = None) -> list[bytes]:
     """Gives each its `created_at` and revision, moves its files out, and returns the bodies."""
-    rows: list[dict[str, Any]] = []
-    status = tx.status
-    for snapshot in new:
-        created_at = snapshot.created_at = tx.stamp()
-        snapshot.revision = status.revision = status.revision + 1
-        if snapshot.files:
+    if not new:
+        return []
+    rows: list[Row] = []
+    first, revision = tx.stamp(len(new)), tx.status.revision
+    for created_at, snapshot in enumerate(new, first):
+        snapshot.created_at = created_at
+        snapshot.revision = revision = revision + 1
+        if snapshot.file_count:
             _move_files(tx, snapshot)
         rows.append(
-            {
-                "created_at": created_at,
-                "id": snapshot.id,
-                "graph_hash": snapshot.record.graph_hash,
-                "volume": snapshot.volume,
-                "state": snapshot.state,
-                "revision": status.revision,
-                "execution_id": claim_id and snapshot.writer.execution_id,
-                "claim_id": claim_id,
-                "body": pack(snapshot),
-                "at": status.now,
-            }
+            (
+                created_at,
+                snapshot.id,
+                snapshot.record.graph_hash,
+                snapshot.volume,
+                snapshot.state,
+                revision,
+                claim_id and snapshot.writer.execution_id,
+                claim_id,
+                pack(snapshot),
+            )
         )
-    tx.write_many(_INSERT, rows)
-    tx.write_many(_INSERT_EVENT, rows)
+    tx.status.revision = revision
+    tx.append(snapshots, rows)
+    tx.write(_ADD_EVENTS, at=tx.status.now, first=first, last=created_at)
     search.index(tx, new)
-    return [row["body"] for row in rows]
+    return [row[-1] for row in rows]
 
 
 def change(tx: Transaction, snapshot: Snapshot) -> None:
     """Stores a change of state under the next revision."""
-    snapshot.revision = tx.status.revision = tx.status.revision + 1
+    revision = snapshot.revision = tx.status.revision = tx.status.revision + 1
+    key = snapshot.created_at
     if snapshot.files:
-        tx.write(_DROP_FILES, snapshot=snapshot.created_at)
+        tx.write(_DROP_FILES, snapshot=key)
         _move_files(tx, snapshot)
-    row = {"revision": snapshot.revision, "body": pack(snapshot)}
-    tx.write(_CHANGE, created_at=snapshot.created_at, state=snapshot.state, **row)
-    tx.write(_INSERT_EVENT, at=tx.status.now, graph_hash=snapshot.record.graph_hash, **row)
+    tx.write(_CHANGE, created_at=key, state=snapshot.state, revision=revision, body=pack(snapshot))
+    tx.write(_ADD_EVENTS, at=tx.status.now, first=key, last=key)
 
 
 def save(tx: Transaction, snapshot: Snapshot) -> None:

@@ -23,6 +23,7 @@ metadata = MetaData()
 # Written out, since a database uses a partial index only if a query repeats its very condition.
 # The `+ 0` keeps such a query off `snapshots_by_state`, where it would read a whole state.
 IS_FINALIZED = text("state + 0 = 2")
+NOT_FINALIZED = text("state + 0 <> 2")
 IS_CLAIMED = text("state + 0 = 1 AND claim_id IS NOT NULL")
 IS_OPEN = text("ended_at = 0")
 
@@ -52,7 +53,15 @@ snapshots = Table(
     Column("claim_id", Word),
     Column("body", LargeBinary, nullable=False),
     Index("snapshots_by_id", "id", unique=True),
-    Index("snapshots_by_hash", "graph_hash", "created_at"),
+    # A row is in this or in `one_finalized_per_key`. Hashes arrive in no order, so an entry costs
+    # a page to write, and most rows end up finalized.
+    Index(
+        "unfinalized_by_hash",
+        "graph_hash",
+        "created_at",
+        sqlite_where=NOT_FINALIZED,
+        postgresql_where=NOT_FINALIZED,
+    ),
     Index("snapshots_by_state", "state", "created_at"),
     Index(
         "one_finalized_per_key",

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import ClauseElement, bindparam, insert, update
+from sqlalchemy import ClauseElement, Table, bindparam, insert, update
 
 from snapreg_server.store import status
-from snapreg_server.store.dialects import Dialect
+from snapreg_server.store.dialects import Dialect, Row
 from snapreg_server.store.session import Clock, Session
 from snapreg_server.store.tables import volumes
 
@@ -49,15 +49,22 @@ class Transaction(Session):
             self.writes += 1
             self._execute_many(statement, rows)
 
+    def append(self, table: Table, rows: Sequence[Row]) -> None:
+        """Inserts rows that give each of the table's columns, in order."""
+        if rows:
+            self.writes += 1
+            self.dialect.append(self.connection, table, rows)
+
     def touch(self) -> None:
         """Has `status` saved even if nothing else is written."""
         self.writes += 1
 
-    def stamp(self) -> int:
-        """The time, nudged to be later than every stamp before it."""
+    def stamp(self, count: int = 1) -> int:
+        """The time, nudged to be later than every stamp before it: the first of `count`."""
         current = self.status
-        current.last_stamp = max(current.now, current.last_stamp + 1)
-        return current.last_stamp
+        first = max(current.now, current.last_stamp + 1)
+        current.last_stamp = first + count - 1
+        return first
 
     def tally(self, volume: str, **amounts: float) -> None:
         """Adds to a volume's running totals."""

@@ -1,0 +1,63 @@
+"""What the store asks of a database."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+from sqlalchemy import URL, Table, engine
+
+Connection = Any  # a DB-API connection in autocommit mode; the two drivers share no type
+Row = tuple[Any, ...]
+
+APPLICATION_ID = int.from_bytes(b"SNAP", "big")
+
+
+@cache
+def insert_of(table: Table, count: int, verb: str, mark: str) -> str:
+    """One statement for `count` whole rows, with `mark` in place of each value."""
+    row = f"({', '.join([mark] * len(table.c))})"
+    return f"{verb} INTO {heading(table)} VALUES {', '.join([row] * count)}"
+
+
+def heading(table: Table) -> str:
+    return f"{table.name} ({', '.join(table.c.keys())})"
+
+
+class Dialect(ABC):
+    """One database: how to reach it, and how to say the few things that SQL leaves open."""
+
+    url: URL
+    compiler: engine.Dialect
+    in_process: bool  # a short statement costs no round trip
+    begin: str
+    lock_schema: str  # run inside a transaction
+    outages: tuple[type[Exception], ...]  # errors that pass, unlike faults in a statement
+
+    @abstractmethod
+    def connect(self, *, writer: bool) -> Connection: ...
+
+    @abstractmethod
+    def values(self, values: Sequence[str]) -> object:
+        """The parameter for `among`."""
+
+    @abstractmethod
+    def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+        """Inserts whole rows in the quickest way that the database has."""
+
+    def reserve(self) -> AbstractContextManager[None]:
+        """Keeps other servers out, where only one may use the database."""
+        return nullcontext()
+
+    @abstractmethod
+    def evict_frozen(self, connection: Connection) -> None:
+        """Takes the write lock from a replica that has stopped while holding it."""
+
+    @abstractmethod
+    def announce(self, connection: Connection, revision: int) -> None:
+        """Tells other replicas of a revision once the open transaction commits."""
+
+    @abstractmethod
+    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
+        """Blocks, passing on what other replicas announce."""

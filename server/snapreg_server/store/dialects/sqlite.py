@@ -1,0 +1,108 @@
+"""SQLite: one file, used by one server."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+
+import filelock
+from sqlalchemy import URL, Table
+from sqlalchemy.dialects import sqlite
+
+from snapreg_server.errors import SetupError
+from snapreg_server.store.dialects.base import APPLICATION_ID, Connection, Dialect, Row, insert_of
+
+_ROWS_AT_ONCE = 32  # each smaller number is a statement to keep prepared, too
+
+
+class Sqlite(Dialect):
+    compiler = sqlite.dialect(paramstyle="named")
+    in_process = True
+    begin = "BEGIN IMMEDIATE"
+    lock_schema = "SELECT 1"  # BEGIN IMMEDIATE has locked the whole file
+    outages = (sqlite3.OperationalError,)
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.url = URL.create("sqlite", database=str(self.path))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def connect(self, *, writer: bool) -> Connection:
+        uri = f"{self.path.as_uri()}?mode={'rwc' if writer else 'ro'}"
+        connection = sqlite3.connect(
+            uri,
+            uri=True,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
+        )
+        if writer:
+            if not self.path.stat().st_size:
+                # Before WAL mode, so that the mark is in the main file, where `check` looks.
+                connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            connection.executescript("""
+                PRAGMA journal_mode = WAL;
+                PRAGMA synchronous = FULL;
+                PRAGMA fullfsync = ON;  -- on macOS, plain fsync leaves data in the drive's cache
+                PRAGMA wal_autocheckpoint = 4000;  -- pages; hot ones are then copied less often
+                PRAGMA journal_size_limit = 33554432;
+            """)
+        connection.execute(f"PRAGMA cache_size = -{16384 if writer else 8192}")  # in KiB
+        return connection
+
+    def values(self, values: Sequence[str]) -> object:
+        return json.dumps(values)
+
+    def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            # OR FAIL needs no statement journal. Any failure rolls the whole transaction back.
+            sql = insert_of(table, len(some), "INSERT OR FAIL", "?")
+            connection.execute(sql, [*chain.from_iterable(some)])
+
+    @contextmanager
+    def reserve(self) -> Iterator[None]:
+        try:
+            if not self.path.parent.is_dir():
+                raise SetupError(f"cannot open {self}: its directory does not exist")
+            self.check()
+            lock = filelock.FileLock(f"{self.path}-lock", thread_local=False).acquire(timeout=0)
+        except filelock.Timeout:
+            raise SetupError(
+                f"another snapreg server is using {self}. Stop it, or choose another --database."
+            ) from None
+        except OSError as error:
+            raise SetupError(f"cannot open {self}: {error}") from None
+        with lock:
+            yield
+
+    def check(self) -> None:
+        """Refuses a file that is not ours. `immutable` keeps SQLite from touching it at all."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        try:
+            uri = f"{self.path.as_uri()}?immutable=1"
+            with closing(sqlite3.connect(uri, uri=True)) as connection:
+                # A crash in mid-checkpoint leaves a main file that only its WAL makes whole.
+                connection.execute("PRAGMA writable_schema = ON")
+                (owner,) = connection.execute("PRAGMA application_id").fetchone()
+        except sqlite3.OperationalError as error:
+            raise SetupError(f"cannot open {self}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise SetupError(f"{self} is not a snapreg database ({error})") from None
+        if owner != APPLICATION_ID:
+            raise SetupError(f"{self} is not a snapreg database: another program made it")
+
+    def evict_frozen(self, connection: Connection) -> None:
+        """A file has one server, so there is nobody to evict."""
+
+    def announce(self, connection: Connection, revision: int) -> None:
+        """A file has one server, so there is nobody to tell."""
+
+    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
+        """A file has one server, so there is nothing to hear."""
