@@ -11,7 +11,7 @@ import uvloop
 
 from benchmarks import chart, measuring
 from benchmarks.measuring import Samples, duration, megabytes, row, table
-from benchmarks.systems import common, etcd, ours, trackers
+from benchmarks.systems import common, etcd, floor, ours, trackers
 
 ROUNDS = 7
 SECONDS = 0.3
@@ -24,6 +24,7 @@ SYSTEMS = {
     "snapreg, TLS + token": partial(ours.start, secure=True),
     "snapreg, PostgreSQL": partial(ours.start, postgres=True),
     "snapreg, PostgreSQL, TLS + token": partial(ours.start, postgres=True, secure=True),
+    "gRPC alone": floor.start,
     "etcd": etcd.start,
     "Optuna": trackers.start_optuna,
     "MLflow": trackers.start_mlflow,
@@ -91,7 +92,6 @@ def main(directory, wanted):
     asyncio.set_event_loop(loop)
     callers = AsyncExitStack()
     works = {
-        "Empty call": one_caller("empty"),
         "One lookup": one_caller("lookup"),
         "List a run's 100": one_caller("list_run"),
         "Look up 1,000": one_caller("lookup_many", hashes),

@@ -12,6 +12,7 @@ from tests.support.processes import eventually
 
 STORED = 10_000
 RUN_SIZE = 100
+OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 
 def stored_hash(number):

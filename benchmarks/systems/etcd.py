@@ -11,8 +11,6 @@ from tests.support.processes import free_port
 
 pb, services = grpc.protos_and_services("benchmarks/systems/etcd.proto")
 
-_OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
-
 
 @contextmanager
 def start(directory):
@@ -105,7 +103,7 @@ class Etcd:
 
     @asynccontextmanager
     async def caller(self):
-        async with grpc.aio.insecure_channel(self._address, _OWN_CONNECTION) as channel:
+        async with grpc.aio.insecure_channel(self._address, common.OWN_CONNECTION) as channel:
             yield _Caller(services.KVStub(channel), self._lease)
 
 

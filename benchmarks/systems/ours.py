@@ -5,7 +5,6 @@ import subprocess
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import snapreg
 import snapreg.aio
@@ -108,15 +107,11 @@ class Asyncio:
 
 
 class Stub:
-    """gRPC with no snapreg client. The health check does no work, so it is the floor."""
+    """The server with no snapreg client."""
 
     def __init__(self, stack, address, options):
         channel = stack.enter_context(grpc.insecure_channel(address))
-        self._health = health_pb2_grpc.HealthStub(channel)
         self._registry = registry_pb2_grpc.RegistryServiceStub(channel)
-
-    def empty(self):
-        self._health.Check(health_pb2.HealthCheckRequest())
 
     def lookup(self):
         request = registry_pb2.LookupByGraphHashRequest(graph_hash=common.some_hash())
