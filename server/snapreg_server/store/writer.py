@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, TypeVar
 
 from snapreg.errors import Error
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 # Bounds how long a heartbeat can wait behind one transaction.
 _BATCH = 128
+_GATHER_SECONDS = 0.005
+_QUIET_TURNS = 16
 
 
 @dataclass(slots=True)
@@ -70,7 +73,23 @@ class Writer:
                     job.future.set_exception(job.error)
                 else:
                     job.future.set_result(job.result)
+            if len(batch) > 1 and self._dialect.in_process:
+                await self._gather()
         self._draining = None
+
+    async def _gather(self) -> None:
+        """Lets in the calls queued inside gRPC, which hands over one every few turns of the loop.
+
+        They wait there while statements run on the loop. Without this, a fast disk would get a
+        commit for every handful.
+        """
+        deadline = perf_counter() + _GATHER_SECONDS
+        quiet_turns = 0
+        while quiet_turns < _QUIET_TURNS and not self._urgent and perf_counter() < deadline:
+            if (waiting := len(self._ordinary)) >= _BATCH:
+                return
+            await asyncio.sleep(0)
+            quiet_turns = quiet_turns + 1 if len(self._ordinary) == waiting else 0
 
     def _next_batch(self) -> list[_Job]:
         batch: list[_Job] = []
