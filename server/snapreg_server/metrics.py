@@ -40,8 +40,6 @@ class Metrics:
 
     def __init__(self, registry: Registry) -> None:
         self.calls: defaultdict[str, Calls] = defaultdict(Calls)
-        self.lookup_hits = 0
-        self.lookup_misses = 0
         self._registry = registry
         self._loop = asyncio.get_running_loop()
         self._collectors = CollectorRegistry()
@@ -54,8 +52,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._of_calls()
         claims = self._registry.claims
-        lookups = {"hit": self.lookup_hits, "miss": self.lookup_misses}
-        yield _counters("lookups", "Graph hashes looked up.", "result", lookups)
+        yield _counters("lookups", "Graph hashes looked up.", "result", self._registry.lookups)
         outcomes = {outcome: claims[outcome] for outcome in _CLAIM_OUTCOMES}
         yield _counters("claims", "Claims answered.", "outcome", outcomes)
         yield CounterMetricFamily(

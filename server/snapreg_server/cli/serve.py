@@ -1,6 +1,7 @@
 """`snapreg-server serve`."""
 
 import asyncio
+import gc
 import resource
 import signal
 from contextlib import suppress
@@ -66,6 +67,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(settings) as server:
+        gc.freeze()  # or each full collection walks every imported module, for tens of milliseconds
         dialect = server.registry.database.dialect
         scheme = "https" if settings.tls_cert else "http"
         click.echo(

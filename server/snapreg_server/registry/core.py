@@ -9,7 +9,7 @@ from typing import Any
 
 from snapreg.errors import Unavailable
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg_server.registry import changes, claims, retries, upkeep
+from snapreg_server.registry import changes, claims, queries, retries, upkeep
 from snapreg_server.registry.retries import Answer
 from snapreg_server.registry.signals import ANY_KEY, Signals
 from snapreg_server.store import history, snapshots
@@ -31,6 +31,7 @@ class Registry:
         self.signals = Signals()
         self.healthy = True  # the latest tick reached the database
         self.claims: Counter[str] = Counter()  # on this replica, by outcome, with "takeover"
+        self.lookups = {"hit": 0, "miss": 0}
         self._draining = False
         self._revision = 0  # the latest heard of
         self._followed = 0  # waiters have been woken for all changes up to this one
@@ -63,6 +64,19 @@ class Registry:
     ) -> Answer:
         mutation = partial(retries.once, rule, request)
         return await self.database.write(mutation, urgent=urgent, heavy=heavy)
+
+    async def lookup(self, request: rpc.LookupByGraphHashRequest) -> bytes:
+        response = await self.database.read(lambda db: queries.lookup(db, request))
+        self.lookups["hit" if response else "miss"] += 1
+        return response
+
+    async def lookup_many(self, request: rpc.BatchLookupByGraphHashRequest) -> bytes:
+        found = await self.database.read(
+            lambda db: queries.lookup_many(db, request), heavy=len(request.graph_hashes) > 100
+        )
+        self.lookups["hit"] += found.hits
+        self.lookups["miss"] += found.misses
+        return found.response
 
     async def claim(self, request: rpc.ClaimSnapshotRequest) -> rpc.ClaimSnapshotResponse:
         decision = await self.database.write(lambda tx: claims.decide(tx, request))

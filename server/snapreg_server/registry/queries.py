@@ -1,6 +1,7 @@
 """Finding snapshots. Answers made of stored bodies are returned already serialized."""
 
 from functools import partial
+from typing import NamedTuple
 
 from snapreg.errors import InvalidArgument, NotFound
 from snapreg.v1 import registry_pb2 as rpc
@@ -9,15 +10,21 @@ from snapreg_server.store import executions, search, snapshots, status, uses
 from snapreg_server.store.session import Session
 
 
+class Found(NamedTuple):
+    response: bytes
+    hits: int
+    misses: int
+
+
 def lookup(db: Session, request: rpc.LookupByGraphHashRequest) -> bytes:
     return snapshots.newest_body(db, request.graph_hash, request.volume)
 
 
-def lookup_many(db: Session, request: rpc.BatchLookupByGraphHashRequest) -> bytes:
-    bodies, rest = snapshots.newest_bodies(db, list(request.graph_hashes), request.volume)
-    return (
-        b"".join(bodies) + rpc.BatchLookupByGraphHashResponse(unanswered=rest).SerializeToString()
-    )
+def lookup_many(db: Session, request: rpc.BatchLookupByGraphHashRequest) -> Found:
+    wanted = list(request.graph_hashes)
+    bodies, rest = snapshots.newest_bodies(db, wanted, request.volume)
+    ending = rpc.BatchLookupByGraphHashResponse(unanswered=rest).SerializeToString()
+    return Found(b"".join([*bodies, ending]), len(bodies), len(wanted) - len(rest) - len(bodies))
 
 
 def list_snapshots(db: Session, request: rpc.ListSnapshotsRequest) -> bytes:

@@ -17,9 +17,7 @@ Handler = Callable[[Any, bool], Awaitable[Answer]]
 def handlers(registry: Registry) -> dict[str, Handler]:
     """Every RPC but Watch, which streams."""
 
-    def query(
-        rule: Callable[[Session, Any], Answer], slow: Callable[[Any], bool] = lambda request: False
-    ) -> Handler:
+    def query(rule: Callable[[Session, Any], Answer], slow: Callable[[Any], bool]) -> Handler:
         read = registry.database.read
         return lambda request, _: read(lambda db: rule(db, request), heavy=slow(request))
 
@@ -36,8 +34,8 @@ def handlers(registry: Registry) -> dict[str, Handler]:
     return {
         "RegisterSnapshots": mutation(records.register),
         "FinalizeSnapshot": mutation(records.finalize),
-        "LookupByGraphHash": query(queries.lookup),
-        "BatchLookupByGraphHash": query(queries.lookup_many, lambda r: len(r.graph_hashes) > 100),
+        "LookupByGraphHash": lambda request, _: registry.lookup(request),
+        "BatchLookupByGraphHash": lambda request, _: registry.lookup_many(request),
         "GetSnapshot": query(queries.get, always),
         "ListSnapshots": query(queries.list_snapshots, search.may_scan),
         "StartExecution": mutation(executions.start),

@@ -102,8 +102,6 @@ class Service(grpc.GenericRpcHandler):
         request_type = getattr(registry_pb2, f"{name}Request")
         rule = None if name == "Watch" else self._rules[name]
         calls = self._metrics.calls[name]
-        tally = {"LookupByGraphHash": self._tally_one, "BatchLookupByGraphHash": self._tally_many}
-        count_hits = tally.get(name)
 
         async def call(data: bytes, context: Context) -> bytes:
             started = perf_counter()
@@ -123,8 +121,6 @@ class Service(grpc.GenericRpcHandler):
                     answer = serialized(await rule(request, large))
                 finally:
                     lane.leave(size)
-                if count_hits:
-                    count_hits(request, answer)
                 code = "OK"
                 return answer
             except Exception as error:
@@ -144,18 +140,6 @@ class Service(grpc.GenericRpcHandler):
             except grpc.aio.InternalError:  # how gRPC says that the client has gone
                 break
         return b""
-
-    def _tally_one(self, request: Any, answer: bytes) -> None:
-        if answer:
-            self._metrics.lookup_hits += 1
-        else:
-            self._metrics.lookup_misses += 1
-
-    def _tally_many(self, request: Any, answer: bytes) -> None:
-        response = registry_pb2.BatchLookupByGraphHashResponse.FromString(answer)
-        hits = len(response.snapshots)
-        self._metrics.lookup_hits += hits
-        self._metrics.lookup_misses += len(request.graph_hashes) - len(response.unanswered) - hits
 
     def _refuse(self, name: str, context: Context, error: Exception) -> str:
         """Not by `context.abort`, whose exception keeps the request until garbage collection."""

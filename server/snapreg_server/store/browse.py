@@ -7,7 +7,7 @@ from sqlalchemy import and_, bindparam, func, select, union_all
 from snapreg import limits
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.store.executions import Lease
-from snapreg_server.store.search import newest_of_hash
+from snapreg_server.store.search import newest_of_hash, unindexed
 from snapreg_server.store.session import Session
 from snapreg_server.store.snapshots import unpack
 from snapreg_server.store.tables import (
@@ -23,7 +23,7 @@ from snapreg_server.store.tables import (
 _c = snapshots.c
 _MATCHES = select(_c.created_at, _c.id, _c.state).limit(bindparam("limit"))
 _OF_TERM = (terms.c.term == bindparam("term"), terms.c.snapshot < bindparam("before"))
-_BY_TERM = _MATCHES.where(*_OF_TERM, terms.c.snapshot == _c.created_at).order_by(
+_BY_TERM = _MATCHES.where(*_OF_TERM, _c.created_at == unindexed(terms.c.snapshot)).order_by(
     terms.c.snapshot.desc()
 )
 _BY_HASH = _MATCHES.limit(None).where(newest_of_hash()).order_by(_c.created_at.desc())

@@ -25,7 +25,7 @@ class Database:
         self.clock = clock
         self._writer = Writer(dialect, clock, committed)
         self._readers = ThreadPoolExecutor(_READERS, "snapreg-reader")
-        self._sessions: dict[int, Session] = {}  # by thread
+        self._idle: list[Session] = []  # the one used last is used next, while its cache is warm
         self._closed = threading.Event()
         loop = asyncio.get_running_loop()
         self._listener = threading.Thread(
@@ -52,24 +52,37 @@ class Database:
         self._closed.set()
         await asyncio.to_thread(self._readers.shutdown)
         await asyncio.to_thread(self._listener.join)
-        for session in self._sessions.values():
+        for session in self._idle:
             session.close()
         # Last, so that it is the connection that folds SQLite's WAL into the main file.
         await self._writer.close()
 
     def _read(self, query: Callable[[Session], T]) -> T:
-        thread = threading.get_ident()
-        if session := self._sessions.get(thread):
-            try:
-                return query(session)
-            except self.dialect.outages:
-                # It may only have outlived a restart of the database.
-                self._sessions.pop(thread).close()
         try:
-            session = self._sessions[thread] = Session(self.dialect, self.clock)
-            return query(session)
+            session = self._idle.pop()
+        except IndexError:
+            pass
+        else:
+            try:
+                return self._lend(session, query)
+            except self.dialect.outages:
+                pass  # it may only have outlived a restart of the database
+        try:
+            return self._lend(Session(self.dialect, self.clock), query)
         except self.dialect.outages as error:
             raise _unavailable(error) from error
+
+    def _lend(self, session: Session, query: Callable[[Session], T]) -> T:
+        sound = True
+        try:
+            return query(session)
+        except self.dialect.outages:
+            sound = False
+            session.close()
+            raise
+        finally:
+            if sound:
+                self._idle.append(session)
 
     def _listen(self, loop: asyncio.AbstractEventLoop, committed: Callable[[int], None]) -> None:
         def heard(revision: int) -> None:

@@ -91,16 +91,16 @@ def newest_of_hash(*checks: ColumnElement[bool]) -> ColumnElement[bool]:
     """
     c = snapshots.c
     limit = bindparam("limit", type_=Number)
-    # The finalized, one for each volume, need sorting. `+ 0` rules out walking the table instead.
-    unindexed = c.created_at + literal_column("0")
+    # The finalized, one for each volume, need sorting, which beats walking the table in order.
+    time = unindexed(c.created_at)
     walks = [
         select(position.label("position"))
         .where(kind, c.graph_hash == bindparam("graph_hash"), *checks)
-        .where(position >= bindparam("since"), position < bindparam("before"))
+        .where(time >= bindparam("since"), position < bindparam("before"))
         .order_by(position.desc())
         .limit(limit)
         .subquery()
-        for kind, position in ((IS_FINALIZED, unindexed), (NOT_FINALIZED, c.created_at))
+        for kind, position in ((IS_FINALIZED, time), (NOT_FINALIZED, c.created_at))
     ]
     return c.created_at.in_(union_all(*map(select, walks)).order_by(desc("position")).limit(limit))
 
@@ -134,8 +134,7 @@ def _statement(term_count: int, by_hash: bool, state: int, pinned: bool) -> Sele
         return select(column).where(c.created_at == position).scalar_subquery()
 
     if state:
-        # With a hash to walk, `+ 0` keeps it off its own index.
-        stored = c.state + literal_column("0") if by_hash else of_snapshot(c.state)
+        stored = unindexed(c.state) if by_hash else of_snapshot(c.state)
         checks.append(stored == literal_column(str(state)))
     columns: list[ColumnElement[Any]] = [position, of_snapshot(c.body)]
     rows = select(*columns).order_by(position.desc())
@@ -143,6 +142,11 @@ def _statement(term_count: int, by_hash: bool, state: int, pinned: bool) -> Sele
         return rows.where(newest_of_hash(*checks))
     checks += [position >= bindparam("since"), position < bindparam("before")]
     return rows.where(*checks).limit(bindparam("limit"))
+
+
+def unindexed(column: ColumnElement[int]) -> ColumnElement[int]:
+    """The same value, in a form for which no planner will use an index."""
+    return column + literal_column("0")
 
 
 def _any(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:

@@ -5,7 +5,7 @@ snapshots. Joining bodies therefore makes a valid response, with no parsing.
 """
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,7 +51,8 @@ _BY_PREFIX = select(_c.body).where(_c.id >= bindparam("low"), _c.id < bindparam(
 _FILES = select(file_lists.c.body).where(file_lists.c.snapshot == bindparam("snapshot"))
 
 _FINALIZED = select(_c.body).where(IS_FINALIZED, _OF_HASH, _ON_VOLUME)
-_NEWEST = select(_c.body).where(IS_FINALIZED, _OF_HASH).order_by(_c.revision.desc()).limit(1)
+_ANYWHERE = select(_c.body).where(IS_FINALIZED, _OF_HASH).limit(2)
+_NEWEST = _ANYWHERE.order_by(_c.revision.desc()).limit(1)
 _OF_HASHES = (IS_FINALIZED, among(_c.graph_hash, "graph_hashes"))
 _MANY = select(_c.graph_hash, _c.body).where(*_OF_HASHES).order_by(_c.graph_hash)
 _MANY_ON_VOLUME = _MANY.where(_ON_VOLUME)
@@ -180,13 +181,15 @@ def finalized(db: Session, graph_hash: str, volume: str) -> Snapshot | None:
 
 def newest_body(db: Session, graph_hash: str, volume: str) -> bytes:
     """Here an empty volume means any."""
-    row = db.one(_FINALIZED if volume else _NEWEST, graph_hash=graph_hash, volume=volume)
-    return row[0] if row else b""
+    rows = db.all(_FINALIZED if volume else _ANYWHERE, graph_hash=graph_hash, volume=volume)
+    if len(rows) > 1:  # setting up a sort takes longer than all the rest, so it waits for a need
+        rows = db.all(_NEWEST, graph_hash=graph_hash)
+    return rows[0][0] if rows else b""
 
 
 def newest_bodies(
     db: Session, graph_hashes: Sequence[str], volume: str
-) -> tuple[Iterable[bytes], list[str]]:
+) -> tuple[Collection[bytes], list[str]]:
     """`newest_body` of as many hashes as fit in a page, and the hashes that did not."""
     wanted = db.dialect.values(graph_hashes)
     rows, cut = db.page(_MANY_ON_VOLUME if volume else _MANY, graph_hashes=wanted, volume=volume)

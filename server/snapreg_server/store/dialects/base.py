@@ -15,10 +15,10 @@ APPLICATION_ID = int.from_bytes(b"SNAP", "big")
 
 
 @cache
-def insert_of(table: Table, count: int, verb: str, mark: str) -> str:
+def insert_of(table: Table, mark: str, count: int = 1) -> str:
     """One statement for `count` whole rows, with `mark` in place of each value."""
     row = f"({', '.join([mark] * len(table.c))})"
-    return f"{verb} INTO {heading(table)} VALUES {', '.join([row] * count)}"
+    return f"INSERT INTO {heading(table)} VALUES {', '.join([row] * count)}"
 
 
 def heading(table: Table) -> str:

@@ -99,7 +99,7 @@ class Postgres(Dialect):
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         if len(rows) < _WORTH_COPYING:
-            sql = insert_of(table, len(rows), "INSERT", "%s")
+            sql = insert_of(table, "%s", len(rows))
             connection.execute(sql, [*chain.from_iterable(rows)])
             return
         with connection.cursor().copy(f"COPY {heading(table)} FROM STDIN") as copy:

@@ -4,7 +4,6 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import chain
 from pathlib import Path
 
 import filelock
@@ -13,8 +12,6 @@ from sqlalchemy.dialects import sqlite
 
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects.base import APPLICATION_ID, Connection, Dialect, Row, insert_of
-
-_ROWS_AT_ONCE = 32  # each smaller number is a statement to keep prepared, too
 
 
 class Sqlite(Dialect):
@@ -34,12 +31,7 @@ class Sqlite(Dialect):
     def connect(self, *, writer: bool) -> Connection:
         uri = f"{self.path.as_uri()}?mode={'rwc' if writer else 'ro'}"
         connection = sqlite3.connect(
-            uri,
-            uri=True,
-            timeout=0,
-            isolation_level=None,
-            check_same_thread=False,
-            cached_statements=256,
+            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
         )
         if writer:
             if not self.path.stat().st_size:
@@ -59,11 +51,8 @@ class Sqlite(Dialect):
         return json.dumps(values)
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = rows[start : start + _ROWS_AT_ONCE]
-            # OR FAIL needs no statement journal. Any failure rolls the whole transaction back.
-            sql = insert_of(table, len(some), "INSERT OR FAIL", "?")
-            connection.execute(sql, [*chain.from_iterable(some)])
+        # Several rows in one statement need a statement journal, and take twice as long.
+        connection.executemany(insert_of(table, "?"), rows)
 
     @contextmanager
     def reserve(self) -> Iterator[None]:
