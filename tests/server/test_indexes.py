@@ -101,8 +101,8 @@ class OnSqlite(Measured):
 
     def watch(self, sql, parameters):
         plan = [row[3] for row in self.connection.execute(f"EXPLAIN QUERY PLAN {sql}", parameters)]
-        # Walking events from the oldest reads as a scan, as does a subquery with a limit.
-        if any(re.match(r"SCAN (?!json_each|anon_|status|events)|.*AUTOMATIC", s) for s in plan):
+        # Walking events from the oldest reads as a scan, as does a list or a subquery with a limit.
+        if any(re.match(r"SCAN (?!anon_|status|events)|.*AUTOMATIC", s) for s in plan):
             self.faults[sql] = plan
 
         def overspent():

@@ -173,7 +173,7 @@ def frozen_while_sending_rows(cluster, write):
     """PostgreSQL then counts the connection as active, so no timeout of its own applies."""
     with holding(cluster.url, "LOCK TABLE snapshots IN SHARE MODE") as gate:
         writing = write(padding={f"part{n}": "x" * 1000 for n in range(16)}, count=1000)
-        stuck = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'INSERT INTO snapshots%'"
+        stuck = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'COPY snapshots%'"
         eventually(lambda: sql(cluster.url, f"{stuck} AND wait_event_type = 'Lock'"))
         with cluster.first_frozen():
             gate.commit()

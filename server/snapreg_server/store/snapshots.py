@@ -54,8 +54,9 @@ _FINALIZED = select(_c.body).where(IS_FINALIZED, _OF_HASH, _ON_VOLUME)
 _ANYWHERE = select(_c.body).where(IS_FINALIZED, _OF_HASH).limit(2)
 _NEWEST = _ANYWHERE.order_by(_c.revision.desc()).limit(1)
 _OF_HASHES = (IS_FINALIZED, among(_c.graph_hash, "graph_hashes"))
-_MANY = select(_c.graph_hash, _c.body).where(*_OF_HASHES).order_by(_c.graph_hash)
+_MANY = select(_c.graph_hash, _c.body).where(*_OF_HASHES)
 _MANY_ON_VOLUME = _MANY.where(_ON_VOLUME)
+_IN_ORDER = {many: many.order_by(_c.graph_hash) for many in (_MANY, _MANY_ON_VOLUME)}
 _KEYS = select(_c.graph_hash, _c.volume).where(*_OF_HASHES)
 
 _CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
@@ -192,7 +193,10 @@ def newest_bodies(
 ) -> tuple[Collection[bytes], list[str]]:
     """`newest_body` of as many hashes as fit in a page, and the hashes that did not."""
     wanted = db.dialect.values(graph_hashes)
-    rows, cut = db.page(_MANY_ON_VOLUME if volume else _MANY, graph_hashes=wanted, volume=volume)
+    many = _MANY_ON_VOLUME if volume else _MANY
+    rows, cut = db.page(many, graph_hashes=wanted, volume=volume)
+    if cut:  # only now is the order worth its cost
+        rows, cut = db.page(_IN_ORDER[many], graph_hashes=wanted, volume=volume)
     bodies: dict[str, bytes] = dict(rows)
     if len(bodies) < len(rows):  # some are on several volumes
         bodies = dict(sorted(rows, key=lambda row: unpack(row[1])[0].revision))

@@ -25,6 +25,11 @@ def _now_on_postgres(element: Now, compiler: SQLCompiler, **options: Any) -> str
     return "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
 
 
+class _Listed(FunctionElement[str]):
+    name = "anon"
+    inherit_cache = True
+
+
 class _Among(FunctionElement[bool]):
     type = Boolean()
     inherit_cache = True
@@ -32,13 +37,25 @@ class _Among(FunctionElement[bool]):
 
 def among(column: ColumnElement[str], parameter: str) -> ColumnElement[bool]:
     """`column IN (...)` with the list as one parameter, so the statement's text never changes."""
-    return _Among(column, bindparam(parameter)).as_comparison(1, 2)
+    listed = _Listed(bindparam(parameter)).table_valued("value")
+    return _Among(column, listed.c.value).as_comparison(1, 2)
+
+
+@compiles(_Listed, "sqlite")
+def _listed_on_sqlite(element: _Listed, compiler: SQLCompiler, **options: Any) -> str:
+    """A row for each value, to join with. For IN, SQLite would first build an index of them."""
+    return f"json_each({compiler.process(element.clauses, **options)})"
+
+
+@compiles(_Listed, "postgresql")
+def _listed_on_postgres(element: _Listed, compiler: SQLCompiler, **options: Any) -> str:
+    """One row with the whole array. Given a join, PostgreSQL might start from the table."""
+    return f"(SELECT {compiler.process(element.clauses, **options)}::text[] AS value)"
 
 
 @compiles(_Among, "sqlite")
 def _among_on_sqlite(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
-    column, values = (compiler.process(part, **options) for part in element.clauses)
-    return f"{column} IN (SELECT value FROM json_each({values}))"
+    return " = ".join(compiler.process(part, **options) for part in element.clauses)
 
 
 @compiles(_Among, "postgresql")

@@ -48,7 +48,7 @@ class Sqlite(Dialect):
         return connection
 
     def values(self, values: Sequence[str]) -> object:
-        return json.dumps(values)
+        return json.dumps([*dict.fromkeys(values)])  # a repeat would repeat its rows
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         # Several rows in one statement need a statement journal, and take twice as long.
