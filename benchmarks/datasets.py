@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 import tensorflow as tf
@@ -15,22 +16,22 @@ import snapreg.tf
 from benchmarks.measuring import duration, row, table
 from tests.support.processes import Job, ServerProcess
 
-ROUNDS = 3
+ROUNDS = 5
 
-# 400 elements of 20 ms each. They sleep, as if each job had a machine of its own.
+# 400 elements that sleep, as if each job had a machine of its own.
 COLD_JOB = """
     import sys, time, tensorflow as tf, snapreg.tf
 
     def slow(x):
         computed.append(x)
-        time.sleep(0.02)
+        time.sleep(float(work) / 400)
         return x
 
     def part(start, stop):
         numbers = tf.data.Dataset.range(start, stop)
         return numbers.map(lambda x: tf.numpy_function(slow, [x], tf.int64))
 
-    computed, (way, root) = [], sys.argv[1:]
+    computed, (way, root, work) = [], sys.argv[1:]
     list(tf.data.Dataset.range(1).map(lambda x: x))
     print("ready"), input()
     if way == "Dataset.snapshot()":
@@ -101,7 +102,7 @@ def shapes(directory):
 
 
 def measure(dataset, directory, registry):
-    """Writing and reuse run from the call to the end of the first pass, hashing included."""
+    """All but "read" start at the call, and so include hashing."""
     samples = defaultdict(list)
     ways = {
         "theirs": lambda root: dataset.snapshot(str(root)),
@@ -109,23 +110,28 @@ def measure(dataset, directory, registry):
     }
     for _ in range(ROUNDS):
         for way, snapshot in ways.items():
-            for work in ("write", "reuse", "read"):
+            for work in ("first", "reuse", "read"):
                 started = time.perf_counter()
                 if work != "read":
                     opened = snapshot(directory / way)
+                returned = time.perf_counter() - started
                 drain(opened)
-                samples[way, work].append(time.perf_counter() - started)
+                samples[way, work].append(drained := time.perf_counter() - started)
+                if work == "first":  # theirs writes during the first pass, and ours before it
+                    samples[way, "write"].append(returned if way == "ours" else drained)
             shutil.rmtree(directory / way)
             os.sync()
     return {key: statistics.median(seconds) for key, seconds in samples.items()}
 
 
 def cold_start(directory, address):
-    table("Four jobs starting cold", "Way", "All have read it after", "Work done", "Copies")
-    for index, way in enumerate(["Dataset.snapshot()", "snapreg", "snapreg, 8 parts"]):
+    headings = ("All have read it after", "Work done", "Copies")
+    table("Four jobs starting cold", "One job's work", "Way", *headings)
+    ways = ["Dataset.snapshot()", "snapreg", "snapreg, 8 parts"]
+    for index, (work, way) in enumerate(product((8, 32), ways)):
         root = directory / f"cold{index}"
         with ExitStack() as stack:
-            jobs = [Job(COLD_JOB, way, root, SNAPREG_ADDRESS=address) for _ in range(4)]
+            jobs = [Job(COLD_JOB, way, root, work, SNAPREG_ADDRESS=address) for _ in range(4)]
             assert [stack.enter_context(job).hear() for job in jobs] == ["ready"] * 4
             started = time.perf_counter()
             for job in jobs:
@@ -133,8 +139,10 @@ def cold_start(directory, address):
             computed = sum(int(job.hear()) for job in jobs)
             seconds = time.perf_counter() - started
         parts = 8 if "parts" in way else 1
-        copies = len(list(root.glob("*/data" if index else "*/*/00000000.shard"))) / parts
-        row(way, duration(seconds), f"{computed / 400:g}x", f"{copies:g}")
+        copies = (
+            len(list(root.glob("*/data" if "snapreg" in way else "*/*/00000000.shard"))) / parts
+        )
+        row(f"{work} s", way, duration(seconds), f"{computed / 400:g}x", f"{copies:g}")
 
 
 def main(directory, wanted):
@@ -143,13 +151,14 @@ def main(directory, wanted):
         ServerProcess(directory / "snapreg.db") as server,
         snapreg.Client(server.address) as client,
     ):
-        headings = ("Each pass", "First job", "Later job")
+        headings = ("Read", "Write", "First job", "Later job")
         table(f"TensorFlow {tf.__version__} / snapreg", "Elements", *headings)
         for name, make in shapes(directory).items():
             if not wanted or any(part in name for part in wanted):
                 medians = measure(make(), directory, client)
                 pairs = [
-                    (medians["theirs", w], medians["ours", w]) for w in ("read", "write", "reuse")
+                    (medians["theirs", w], medians["ours", w])
+                    for w in ("read", "write", "first", "reuse")
                 ]
                 row(name, *(f"{duration(a)} / {duration(b)}: **{a / b:.1f}x**" for a, b in pairs))
         if not wanted or "cold" in wanted:

@@ -2,12 +2,13 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
-from tensorflow.python.data.ops import dataset_ops, map_op, take_op, take_while_op
+from tensorflow.python.data.ops import dataset_ops, take_op, take_while_op
 from tensorflow.python.data.util import nest, structure
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -15,7 +16,7 @@ from tensorflow.python.saved_model import nested_structure_coder
 # Older releases lack this switch. They may run the map in parallel: slower, but still in order.
 _SYNCHRONOUS = (
     {"force_synchronous": True}
-    if "force_synchronous" in inspect.signature(map_op._MapDataset).parameters
+    if "force_synchronous" in inspect.signature(tf.raw_ops.MapDataset).parameters
     else {}
 )
 
@@ -40,13 +41,13 @@ def decode_spec(data: bytes) -> Any:
     return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(data))
 
 
-def components(element: Any) -> list[Any]:
+def components(element: Any) -> tuple[Any, ...]:
     """The components of an element or spec in tf.data's order, without those that are None."""
-    return [
+    return tuple(
         leaf
         for leaf in nest.flatten(element)
         if leaf is not None and not isinstance(leaf, structure.NoneTensorSpec)
-    ]
+    )
 
 
 def runtime_dtypes(spec: Any) -> list[int]:
@@ -65,15 +66,61 @@ def with_spec(dataset: Any, spec: Any) -> Any:
     return dataset_ops._RestructuredDataset(dataset, spec)
 
 
-def map_inline(dataset: Any, function: Callable[..., Any]) -> Any:
-    """`Dataset.map` on the calling thread: several times faster for a handful of cheap ops."""
-    return map_op._MapDataset(
-        dataset,
-        tf.autograph.experimental.do_not_convert(function),
-        use_inter_op_parallelism=False,
-        preserve_cardinality=True,
-        **_SYNCHRONOUS,
-    )
+def map_inline(dataset: Any, function: Callable[..., Any], *constants: Hashable) -> Any:
+    """`Dataset.map` on the calling thread: several times faster for a handful of cheap ops.
+
+    Elements are tuples, and `function` takes `constants` before an element's members.
+    """
+    traced, spec = _trace_once(dataset.element_spec, function, *constants)
+    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, **_SYNCHRONOUS}
+    return _Stage(tf.raw_ops.MapDataset, dataset, traced, spec, **options)
+
+
+def flat_map(dataset: Any, function: Callable[..., Any]) -> Any:
+    """`Dataset.flat_map` over tuples, with a quicker start."""
+    traced, spec = _trace(dataset.element_spec, function)
+    return _Stage(tf.raw_ops.FlatMapDataset, dataset, traced, spec.element_spec)
+
+
+def _trace(spec: Any, function: Callable[..., Any], *constants: Hashable) -> tuple[Any, Any]:
+    """The function as a graph over runtime tensors, and the spec of its result."""
+    result_spec = None
+
+    def on_tensors(*tensors: Any) -> Any:
+        nonlocal result_spec
+        result = function(*constants, *structure.from_compatible_tensor_list(spec, tensors))
+        result_spec = structure.type_spec_from_value(result)
+        return structure.to_tensor_list(result_spec, result)
+
+    # tf.data runs a function with this attribute as it is, on one device. Any other goes through
+    # the graph optimizer at the start of every pass, which takes about 15 ms.
+    traced = tf.function(
+        on_tensors,
+        structure.get_flat_tensor_specs(spec),
+        autograph=False,
+        experimental_attributes={"experimental_ints_on_device": True},
+    ).get_concrete_function()
+    return traced, result_spec
+
+
+_trace_once = lru_cache(maxsize=64)(_trace)  # every part of a dataset needs the same functions
+
+
+class _Stage(dataset_ops.UnaryDataset):  # type: ignore[misc]
+    def __init__(self, op: Any, dataset: Any, traced: Any, spec: Any, **options: bool) -> None:
+        self._traced, self._spec = traced, spec  # Python callbacks last as long as `traced`
+        variant = op(
+            input_dataset=dataset._variant_tensor,
+            other_arguments=traced.captured_inputs,
+            f=traced,
+            **self._flat_structure,
+            **options,
+        )
+        super().__init__(dataset, variant)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._spec
 
 
 def callback(token: bytes) -> Any:

@@ -26,19 +26,17 @@ _VARYING_BLOCK_BYTES = 4 << 20
 
 def pack(dataset: Any) -> Any:
     """A dataset of blocks: (number of elements, checksum, a serialized tensor for each column)."""
-    spec = dataset.element_spec
+    spec = private.components(dataset.element_spec)
+    dataset = private.with_spec(dataset, spec)
     columns = columns_of(spec)
     fixed_bytes = max(1, sum(column.least_row_bytes for column in columns))
 
     if all(column.row_dtype != tf.string for column in columns):
         rows = min(_MAX_ROWS, max(1, _BLOCK_BYTES // fixed_bytes))
-        batches = private.with_spec(dataset, tuple(private.components(spec))).batch(rows)
-        return private.map_inline(batches, _serialize)
+        return private.map_inline(dataset.batch(rows), _serialize)
 
     slot_bytes = max(fixed_bytes, _VARYING_BLOCK_BYTES // _MAX_ROWS)
-    slots = private.map_inline(
-        dataset, lambda *element: _slots(columns, split(spec, element), slot_bytes)
-    )
+    slots = private.map_inline(dataset, _slots, spec, slot_bytes)
     batches = slots.unbatch().batch(max(1, _VARYING_BLOCK_BYTES // slot_bytes))
     return private.map_inline(batches, _serialize_occupied)
 
@@ -49,7 +47,8 @@ def checksum(records: Sequence[Any]) -> Any:
     return tf.bitcast(tf.fingerprint(each)[0], tf.int64)
 
 
-def _slots(columns: list[Column], tensors: list[Any], slot_bytes: int) -> tuple[Any, ...]:
+def _slots(spec: Any, slot_bytes: int, *element: Any) -> tuple[Any, ...]:
+    columns, tensors = columns_of(spec), split(spec, element)
     size = tf.add_n(
         [
             _bytes(tensor)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from snapreg.tf import private, sharding
 from snapreg.tf.blocks import storage
-from snapreg.tf.blocks.columns import Column, columns_of, join
+from snapreg.tf.blocks.columns import columns_of, join
 from snapreg.tf.blocks.manifest import Manifest, describe
 from snapreg.tf.blocks.packing import checksum
 
@@ -26,13 +26,14 @@ def read(directories: Sequence[str], element_spec: Any = None) -> Any:
         manifests = list(pool.map(Manifest.load, directories))
     spec = manifests[0].spec() if element_spec is None else element_spec
     _check_specs(spec, directories, manifests)
+    flat_spec = private.components(spec)
     columns = columns_of(spec)
 
     blocks = _blocks(directories, manifests, len(columns)).prefetch(2)
-    parsed = private.map_inline(blocks, lambda *block: _parse(columns, *block))
+    parsed = private.map_inline(blocks, _parse, flat_spec)
     dataset = parsed.prefetch(2).unbatch()
     if not all(column.stacked for column in columns):
-        dataset = private.map_inline(dataset, lambda *rows: _element(spec, columns, rows))
+        dataset = private.map_inline(dataset, _element, flat_spec)
     count = sum(manifest.num_elements for manifest in manifests)
     dataset = private.with_spec(dataset, spec).apply(tf.data.experimental.assert_cardinality(count))
     return sharding.by_element(dataset)
@@ -59,7 +60,6 @@ def _blocks(directories: Sequence[str], manifests: list[Manifest], num_columns: 
     remote = any(map(storage.is_url, locations))
     records_of = storage.streamed_records if remote else storage.local_records
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def blocks_of(location: Any, compression: Any, stamp: Any, count: Any) -> Any:
         whole = records_of(location, compression).batch(1 + num_columns, drop_remainder=True)
         # Bounded, or a file that cannot be opened would be tried for ever.
@@ -73,7 +73,7 @@ def _blocks(directories: Sequence[str], manifests: list[Manifest], num_columns: 
 
     texts = [tf.constant(values, tf.string) for values in (locations, compressions, stamps)]
     files = tf.data.Dataset.from_tensor_slices((*texts, tf.constant(counts, tf.int64)))
-    return files.flat_map(blocks_of)
+    return private.flat_map(files, blocks_of)
 
 
 def _log_errors(dataset: Any) -> Any:
@@ -88,7 +88,7 @@ def _log_errors(dataset: Any) -> Any:
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
-def _parse(columns: list[Column], file: Any, index: Any, found: Any) -> tuple[Any, ...]:
+def _parse(spec: Any, file: Any, index: Any, found: Any) -> tuple[Any, ...]:
     (location, stamp), (_, block) = file, found
     header, *records = tf.unstack(block)
     expected = tf.strings.join([stamp, tf.as_string(index), tf.as_string(checksum(records))], " ")
@@ -103,13 +103,13 @@ def _parse(columns: list[Column], file: Any, index: Any, found: Any) -> tuple[An
     with tf.control_dependencies([whole]):
         return tuple(
             tf.ensure_shape(tf.io.parse_tensor(record, column.row_dtype), [None, *column.row_shape])
-            for column, record in zip(columns, records, strict=True)
+            for column, record in zip(columns_of(spec), records, strict=True)
         )
 
 
-def _element(spec: Any, columns: list[Column], rows: Sequence[Any]) -> tuple[Any, ...]:
+def _element(spec: Any, *rows: Any) -> tuple[Any, ...]:
     tensors = [
         row if column.stacked else tf.io.parse_tensor(row, column.dtype)
-        for column, row in zip(columns, rows, strict=True)
+        for column, row in zip(columns_of(spec), rows, strict=True)
     ]
     return join(spec, tensors)
