@@ -14,6 +14,7 @@ import tensorflow as tf
 import snapreg
 import snapreg.tf
 from benchmarks.measuring import duration, row, table
+from snapreg.tf import private
 from tests.support.processes import Job, ServerProcess
 
 ROUNDS = 5
@@ -111,6 +112,7 @@ def measure(dataset, directory, registry):
     for _ in range(ROUNDS):
         for way, snapshot in ways.items():
             for work in ("first", "reuse", "read"):
+                private._trace_once.cache_clear()  # as in a new job
                 started = time.perf_counter()
                 if work != "read":
                     opened = snapshot(directory / way)

@@ -1,5 +1,6 @@
 """A million snapshots beside ten thousand."""
 
+import os
 import re
 import subprocess
 import sys
@@ -72,6 +73,18 @@ def works(server, client, size):
     }
 
 
+def cache(path):
+    """Some systems drop idle pages within seconds."""
+    with open(path, "rb") as file:
+        while file.read(1 << 20):
+            pass
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def main(directory, wanted):
     with ExitStack() as stack:
         servers, all_works = [], []
@@ -82,8 +95,17 @@ def main(directory, wanted):
             servers.append(server)
             all_works.append(works(server, client, size))
         table("Size of the registry", "Work", *(f"{size:,} snapshots" for size in SIZES), "Ratio")
-        for title in all_works[0]:
-            small, large = compare([each[title] for each in all_works])
+
+        def report(title, work, prepare, rounds):
+            for server in servers:
+                prepare(server.database)
+            small, large = compare([each[work] for each in all_works], rounds)
             row(title, duration(small), duration(large), f"{large / small:.2f}x")
+
+        for work in all_works[0]:
+            report(work, work, cache, rounds=5)
+        # One round, since reading soon caches the file again.
+        report("From disk: lookup", "Lookup", evict, rounds=1)
+        report("page by run", "by run", evict, rounds=1)
         row("Server memory", *(megabytes(resident([s.process.pid])) for s in servers), "")
         row("Database file", *(megabytes(s.database.stat().st_size) for s in servers), "")

@@ -120,8 +120,11 @@ class LocalRoot(Root):
         if not os.path.isdir(top):
             raise Unstorable(f"the build removed its directory, {top}")
         names = sorted(walk(top))
+        step = len(names) // 256 + 1  # handing over a small file costs as much as sealing it
+        shares = [names[start : start + step] for start in range(0, len(names), step)]
         with ThreadPoolExecutor(16) as pool:  # a disk overlaps flushes
-            files = list(pool.map(lambda name: _sealed(name, top), names))
+            sealed = pool.map(lambda share: [_sealed(name, top) for name in share], shares)
+            files = [file for share in sealed for file in share]
             directories = [directory for directory, _, _ in os.walk(top)]
             list(pool.map(fsync, [*directories, os.path.dirname(top), self.location]))
         return files
