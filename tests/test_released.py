@@ -36,6 +36,7 @@ def check_root(registry, root):
 def test_the_database_opens(release):
     with Server(str(release / "snapreg.db")) as server:
         assert contents(server.client()) == expected(release)
+        assert len(list(server.client().list_snapshots(graph_hash="twice"))) == 2
         check_root(server.client(), release / "root")
 
 
@@ -62,3 +63,12 @@ def test_tensorflow_reads_the_blocks(release):
         (tokens,) = registry.list_snapshots(name="tokens")
         read = snapreg.tf.load(tokens.record.graph_hash, release / "root", registry=registry)
         assert elements(read) == elements(dataset())
+
+
+def test_equal_data_keeps_its_content_digest(release, tmp_path):
+    """Or workers on two versions of snapreg would think that their data had diverged."""
+    needs.package("tensorflow")
+    from snapreg.tf import blocks
+
+    (tokens,) = (s for s in expected(release)["snapshots"] if s.get("name") == "tokens")
+    assert blocks.write(dataset(), str(tmp_path)).digest == tokens["contentDigest"]

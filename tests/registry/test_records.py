@@ -126,6 +126,24 @@ def test_a_batch_lookup_stays_within_a_default_stubs_limit(registry, calls):
     assert {h: s.volume for h, s in found.items()} == dict.fromkeys(hashes, "b")
 
 
+def test_a_batch_keeps_text_that_bulk_loading_treats_specially(registry):
+    words = ["\t", "a\nb", "\r", "\\", "\\N", "\\.", "\n\\.\n", "'", '"', "%s", "é", "\U0001f600"]
+    with registry.watch() as watch:
+        stored = registry.register_many(
+            Snapshot(record=done(word), volume=word, name=word) for word in words
+        )
+        assert [next(watch) for _ in words] == stored
+    assert registry.lookup_many(words) == dict(zip(words, stored, strict=True))
+    for word, snapshot in zip(words, stored, strict=True):
+        assert registry.lookup(word, volume=word) == snapshot
+        assert list(registry.list_snapshots(name=word)) == [snapshot]
+
+
+def test_a_batch_lookup_answers_a_repeated_hash_once(registry, calls):
+    snapshot = registry.register(done("h"))
+    assert list(calls.BatchLookupByGraphHash(graph_hashes=["h", "h"]).snapshots) == [snapshot]
+
+
 def test_a_chosen_id_is_registered_once(registry):
     wanted = Snapshot(id="ab" * 16, record=done("h"), run_id="earlier", reuse_count=9)
     first, again = registry.register_many([wanted, wanted])
