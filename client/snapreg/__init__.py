@@ -1,7 +1,5 @@
 """A registry for training jobs: one job makes a dataset, and the rest reuse it."""
 
-from typing import TYPE_CHECKING
-
 from snapreg.client import Claim, Client, Watch
 from snapreg.errors import (
     AlreadyExists,
@@ -24,6 +22,7 @@ from snapreg.errors import (
     Unstorable,
     WrongState,
 )
+from snapreg.files.keys import make_key
 from snapreg.files.progress import report_progress
 from snapreg.v1.resources_pb2 import (
     Cursor,
@@ -44,19 +43,6 @@ from snapreg.v1.tensorflow_pb2 import (
     SnapshotMetadataRecord,
     VarLenFeatureProto,
 )
-
-if TYPE_CHECKING:
-    from snapreg.files.keys import make_key
-else:
-
-    def __getattr__(name: str) -> object:
-        """Loads `make_key` on first use, since it would add a fifth to our import time."""
-        if name != "make_key":
-            raise AttributeError(f"module 'snapreg' has no attribute {name!r}")
-        from snapreg.files.keys import make_key
-
-        return make_key
-
 
 WRITING = SnapshotState.SNAPSHOT_STATE_WRITING
 FINALIZED = SnapshotState.SNAPSHOT_STATE_FINALIZED

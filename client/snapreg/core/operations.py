@@ -26,6 +26,7 @@ from snapreg.core.messages import (
 from snapreg.core.settings import Settings
 from snapreg.core.steps import Plan, work
 from snapreg.core.streams import Changes, Pages
+from snapreg.files import layout
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Cursor, ResourceHandle, Run, Snapshot
 from snapreg.v1.tensorflow_pb2 import (
@@ -196,8 +197,6 @@ class Operations:
 
     def invalidate(self, snapshot_id: str, reason: str = "") -> Plan[Snapshot]:
         """Retires a finished snapshot, so that the next job builds its key again."""
-        from snapreg.files import layout  # kept out of `import snapreg`
-
         plan = self._retire("InvalidateSnapshot", snapshot_id=snapshot_id, reason=reason)
         snapshot = yield from plan
         yield from work(layout.unmark, snapshot)

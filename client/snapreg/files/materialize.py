@@ -1,19 +1,14 @@
 """`materialize`: one job builds a dataset's files, and the others reuse them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
 from snapreg.core.operations import Operations
 from snapreg.core.steps import Plan
+from snapreg.files.building import Recipe
+from snapreg.files.gathering import OnUnavailable, gather
+from snapreg.files.roots import open_root
+from snapreg.files.sources import StrPath
 from snapreg.misses import PART_LABEL
-
-if TYPE_CHECKING:
-    from snapreg.files.gathering import OnUnavailable
-    from snapreg.files.sources import StrPath
-
-_Order = tuple[str, Callable[[str], object], str, Mapping[str, str]]  # a Recipe's fields
 
 
 def materialize(
@@ -32,8 +27,10 @@ def materialize(
     `root` is a path or an fsspec URL. `timeout` bounds the wait for other jobs, not the build.
     With `on_unavailable="compute"`, a job that cannot reach the registry builds its own copy.
     """
-    orders = [(key, build, name, labels or {})]
-    return (yield from _paths(ops, root, orders, timeout, on_unavailable))[key]
+    where = open_root(root)
+    recipe = Recipe(key, build, name, labels or {})
+    (snapshot,) = yield from gather(ops, where, [recipe], timeout, on_unavailable)
+    return where.locate(snapshot.path)
 
 
 def materialize_many(
@@ -47,28 +44,13 @@ def materialize_many(
     on_unavailable: OnUnavailable = "raise",
 ) -> Plan[dict[str, str]]:
     """`materialize` for each key. Jobs divide the missing keys among themselves."""
-    orders = [
-        (key, build, name, with_part_label(labels, index))
+    where = open_root(root)
+    recipes = [
+        Recipe(key, build, name, with_part_label(labels, index))
         for index, (key, build) in enumerate(builds.items())
     ]
-    return (yield from _paths(ops, root, orders, timeout, on_unavailable))
-
-
-def _paths(
-    ops: Operations,
-    root: StrPath,
-    orders: Sequence[_Order],
-    timeout: float | None,
-    on_unavailable: OnUnavailable,
-) -> Plan[dict[str, str]]:
-    # Imported here, so that a job that only looks snapshots up starts sooner.
-    from snapreg.files.building import Recipe
-    from snapreg.files.gathering import gather
-    from snapreg.files.roots import open_root
-
-    where, recipes = open_root(root), [Recipe(*order) for order in orders]
     snapshots = yield from gather(ops, where, recipes, timeout, on_unavailable)
-    return {r.key: where.locate(s.path) for r, s in zip(recipes, snapshots, strict=True)}
+    return {key: where.locate(s.path) for key, s in zip(builds, snapshots, strict=True)}
 
 
 def with_part_label(labels: Mapping[str, str] | None, index: int) -> dict[str, str]:

@@ -1,14 +1,11 @@
 """One digest for equal parameters, in every process, and another for any other parameters."""
 
-import argparse
 import dataclasses
 import datetime
-import decimal
 import enum
 import hashlib
 import json
 import pathlib
-import types
 from collections import OrderedDict
 from typing import Any
 
@@ -24,7 +21,6 @@ _SPELLED_OUT = (
     complex,
     str,
     range,
-    decimal.Decimal,
     datetime.date,
     datetime.time,
     datetime.datetime,
@@ -32,6 +28,9 @@ _SPELLED_OUT = (
     pathlib.PurePosixPath,
     pathlib.PureWindowsPath,
 )
+# By name, which keeps their modules out of `import snapreg`.
+_DECIMAL = "decimal.Decimal"
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 
 
 def digest_params(value: object, name: str) -> str:
@@ -53,7 +52,7 @@ def _canonical(value: Any, where: str) -> list[Any]:
         return ["Path", absolute(str(value))]
     # multiprocessing renames the main module in the processes that it spawns.
     tag = f"{kind.__module__.replace('__mp_main__', '__main__')}.{kind.__qualname__}"
-    if kind in _SPELLED_OUT:
+    if kind in _SPELLED_OUT or tag == _DECIMAL:
         return [kind.__name__, str(value)]
     if kind in (bytes, bytearray):
         return [tag, value.hex()]
@@ -69,7 +68,7 @@ def _canonical(value: Any, where: str) -> list[Any]:
             for key, item in value.items()
         ]
         return [tag, items if kind is OrderedDict else sorted(items, key=json.dumps)]
-    fields = _fields(value)
+    fields = _fields(value, tag)
     if fields is None:
         raise Unhashable(
             f"{where} is a {tag}, which cannot be part of a key. Pass the values that decide it "
@@ -78,13 +77,13 @@ def _canonical(value: Any, where: str) -> list[Any]:
     return [tag, [[name, _canonical(fields[name], f"{where}.{name}")] for name in sorted(fields)]]
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def _fields(value: Any, tag: str) -> dict[str, Any] | None:
     """The attributes of a record, or None if `value` is not one."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         names = list(value._fields)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value)]
-    elif type(value) in (argparse.Namespace, types.SimpleNamespace):
+    elif tag in _NAMESPACES:
         names = []
     else:
         return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import shutil
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -145,6 +144,8 @@ class LocalRoot(Root):
         fsync(target.parent)
 
     def remove(self, path: str) -> None:
+        import shutil  # with the compression modules that it loads, slow to import
+
         target = Path(self.locate(path))
         with suppress(FileNotFoundError):
             if target.is_dir() and not target.is_symlink():

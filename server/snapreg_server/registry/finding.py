@@ -65,7 +65,7 @@ def search(
     return Found(
         sorted(found, key=lambda snapshot: -snapshot.created_at),
         token,
-        too_short=any(len(matches) == limits.BATCH for matches in prefixed),
+        too_short=any(len(matches) >= limits.BATCH for matches in prefixed),
     )
 
 

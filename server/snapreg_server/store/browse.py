@@ -37,7 +37,7 @@ _BY_ID_PREFIX, *_OF_HASH_PREFIX = (
 )
 _BY_PREFIX = [
     _BY_ID_PREFIX,
-    union_all(*(select(walk.subquery()) for walk in _OF_HASH_PREFIX)).limit(bindparam("limit")),
+    union_all(*(select(walk.subquery()) for walk in _OF_HASH_PREFIX)),
 ]
 _NTH_OF_TERM = (
     select(terms.c.snapshot)

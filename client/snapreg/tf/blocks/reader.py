@@ -1,4 +1,8 @@
-"""Read directories of blocks back as one dataset."""
+"""Read directories of blocks back as one dataset.
+
+Its stages show in users' iterator checkpoints, and in the hash of any pipeline built on it. Adding
+or removing one breaks the first and rebuilds the second.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

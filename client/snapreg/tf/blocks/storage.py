@@ -61,11 +61,8 @@ def record_writer(location: str, compression: str) -> Iterator[Any]:
 
 
 def local_records(path: Any, compression: Any) -> Any:
-    # Records are large, so a buffer would only add a copy. The class would add a function to run.
-    variant = tf.raw_ops.TFRecordDataset(
-        filenames=path, compression_type=compression, buffer_size=0
-    )
-    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+    # Records are large, so a buffer would only add a copy.
+    return tf.data.TFRecordDataset(path, compression, buffer_size=0)
 
 
 def streamed_records(location: Any, compression: Any) -> Any:
