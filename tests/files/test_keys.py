@@ -2,12 +2,14 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import decimal
 import enum
 import os
 import pickle
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import fsspec
@@ -60,6 +62,7 @@ def test_different_parameters_have_different_keys():
         *(1, 1.0, "1", b"1", True, None, "None", 0.0, -0.0, 0.1 + 0.2, 0.3, float("nan"), "\udc80"),
         *([1], (1,), {1}, [[1]], [1, 2], [2, 1], ["ab", "c"], ["a", "bc"], [], {}, ""),
         *({1: 2}, {"1": 2}, {2: 1}, [[1, 2]], {"size": 1}, argparse.Namespace(size=1)),
+        *(types.SimpleNamespace(size=1), decimal.Decimal("1"), decimal.Decimal("2")),
         *(Config(1), Config(2), OtherConfig(1), extended, collections.namedtuple("N", "size")(1)),
         *(Split.TRAIN, Split.TEST, Path("1"), Path("2"), datetime.date(2020, 1, 1), "2020-01-01"),
         *(collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=2, a=1)),

@@ -59,9 +59,8 @@ class Session:
 
     def _execute(self, statement: ClauseElement, parameters: Mapping[str, object]) -> Any:
         sql, constants = compiled(statement, self.dialect.compiler)
-        return self.connection.execute(
-            sql, {**constants, **parameters} if constants else parameters
-        )
+        values = {**constants, **parameters} if constants else parameters
+        return self.dialect.execute(self.connection, sql, values)
 
     def _execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
         self.connection.cursor().executemany(compiled(statement, self.dialect.compiler)[0], rows)

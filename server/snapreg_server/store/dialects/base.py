@@ -1,7 +1,7 @@
 """What the store asks of a database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -41,6 +41,10 @@ class Dialect(ABC):
     @abstractmethod
     def values(self, values: Sequence[str]) -> object:
         """The parameter for `among`."""
+
+    @abstractmethod
+    def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
+        """Returns the cursor."""
 
     @abstractmethod
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:

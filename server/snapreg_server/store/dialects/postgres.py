@@ -1,6 +1,6 @@
 """PostgreSQL: one database, shared by any number of replicas."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -96,6 +96,9 @@ class Postgres(Dialect):
 
     def values(self, values: Sequence[str]) -> object:
         return list(values)
+
+    def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
+        return connection.execute(sql, parameters, binary=True)  # or bodies come back in hex
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         if len(rows) < _WORTH_COPYING:

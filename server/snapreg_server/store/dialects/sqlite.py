@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 from sqlalchemy import URL, Table
@@ -49,6 +50,9 @@ class Sqlite(Dialect):
 
     def values(self, values: Sequence[str]) -> object:
         return json.dumps([*dict.fromkeys(values)])  # a repeat would repeat its rows
+
+    def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
+        return connection.execute(sql, parameters)
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         # Several rows in one statement need a statement journal, and take twice as long.
