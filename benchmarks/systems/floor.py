@@ -1,6 +1,6 @@
 """gRPC alone: a grpc.aio server that does no work, called through raw stubs.
 
-It sends stored answers as large as snapreg's, so no Python registry on gRPC can be faster.
+Its answers are fixed, and about as large as snapreg's. Any server on grpc.aio pays this much.
 """
 
 import asyncio
