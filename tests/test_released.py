@@ -65,7 +65,7 @@ def test_tensorflow_reads_the_blocks(release):
         assert elements(read) == elements(dataset())
 
 
-def test_equal_data_keeps_its_content_digest(release, tmp_path):
+def test_tensorflow_data_keeps_its_content_digest(release, tmp_path):
     """Or workers on two versions of snapreg would think that their data had diverged."""
     needs.package("tensorflow")
     from snapreg.tf import blocks
