@@ -18,6 +18,7 @@ from snapreg_server.store.transaction import Transaction
 def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
     # A copy, since a mutation may be run again.
     given = list(rpc.RegisterSnapshotsRequest.FromString(request.SerializeToString()).snapshots)
+    # Fields are read once and carried along, since rereading them slows a batch measurably.
     records = [snapshot.record for snapshot in given]
     hashes = [record.graph_hash for record in records]
     known = _stored(tx, given)

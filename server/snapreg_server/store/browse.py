@@ -27,17 +27,13 @@ _BY_TERM = _MATCHES.where(*_OF_TERM, _c.created_at == unindexed(terms.c.snapshot
     terms.c.snapshot.desc()
 )
 _BY_HASH = _MATCHES.limit(None).where(newest_of_hash()).order_by(_c.created_at.desc())
-_BY_ID_PREFIX, *_OF_HASH_PREFIX = (
-    matches.where(column >= bindparam("low"), column < bindparam("high")).order_by(column)
-    for matches, column in (
-        (_MATCHES, _c.id),
-        (_MATCHES.where(IS_FINALIZED), _c.graph_hash),
-        (_MATCHES.where(NOT_FINALIZED), _c.graph_hash),
-    )
+_ID_PREFIX, _HASH_PREFIX = (
+    _MATCHES.where(column >= bindparam("low"), column < bindparam("high")).order_by(column)
+    for column in (_c.id, _c.graph_hash)
 )
 _BY_PREFIX = [
-    _BY_ID_PREFIX,
-    union_all(*(select(walk.subquery()) for walk in _OF_HASH_PREFIX)),
+    _ID_PREFIX,
+    union_all(*(select(_HASH_PREFIX.where(k).subquery()) for k in (IS_FINALIZED, NOT_FINALIZED))),
 ]
 _NTH_OF_TERM = (
     select(terms.c.snapshot)
