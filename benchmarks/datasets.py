@@ -14,7 +14,7 @@ import tensorflow as tf
 import snapreg
 import snapreg.tf
 from benchmarks.measuring import duration, row, table
-from snapreg.tf import private
+from snapreg.tf import _private as private
 from tests.support.processes import Job, ServerProcess
 
 ROUNDS = 5

@@ -68,7 +68,7 @@ def test_tensorflow_reads_the_blocks(release):
 def test_tensorflow_data_keeps_its_content_digest(release, tmp_path):
     """Or workers on two versions of snapreg would think that their data had diverged."""
     needs.package("tensorflow")
-    from snapreg.tf import blocks
+    from snapreg.tf import _blocks as blocks
 
     (tokens,) = (s for s in expected(release)["snapshots"] if s.get("name") == "tokens")
     assert blocks.write(dataset(), str(tmp_path)).digest == tokens["contentDigest"]

@@ -1,6 +1,8 @@
 """A registry for training jobs: one job makes a dataset, and the rest reuse it."""
 
-from snapreg.client import Claim, Client, Watch
+from snapreg._client import Claim, Client, Watch
+from snapreg._datasets.progress import report_progress
+from snapreg._keys.keys import make_key
 from snapreg.errors import (
     AlreadyExists,
     Busy,
@@ -22,8 +24,6 @@ from snapreg.errors import (
     Unstorable,
     WrongState,
 )
-from snapreg.files.keys import make_key
-from snapreg.files.progress import report_progress
 from snapreg.v1.resources_pb2 import (
     Cursor,
     Execution,

@@ -1,3 +1,3 @@
-from snapreg.cli import main
+from snapreg._cli import main
 
 main(prog_name="snapreg")

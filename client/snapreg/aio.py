@@ -7,14 +7,14 @@ from contextlib import AbstractAsyncContextManager
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from snapreg.core.aio_driver import AioDriver
-from snapreg.core.base import BaseClaim, BaseClient, BaseWatch, Face
-from snapreg.core.claims import Attempt
-from snapreg.core.operations import Operations
-from snapreg.core.settings import Settings
-from snapreg.core.steps import Plan
-from snapreg.core.streams import Pages
-from snapreg.files.materialize import materialize, materialize_many
+from snapreg._datasets.materialize import materialize, materialize_many
+from snapreg._rpc.aio_driver import AioDriver
+from snapreg._rpc.base import BaseClaim, BaseClient, BaseWatch, Face
+from snapreg._rpc.claims import Attempt
+from snapreg._rpc.operations import Operations
+from snapreg._rpc.settings import Settings
+from snapreg._rpc.steps import Plan
+from snapreg._rpc.streams import Pages
 from snapreg.v1.resources_pb2 import Snapshot
 
 __all__ = ["Claim", "Client", "Watch"]

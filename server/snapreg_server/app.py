@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snapreg.addresses import Address
-from snapreg.credentials import Certificates
+from snapreg._common.addresses import Address
+from snapreg._common.credentials import Certificates
 from snapreg_server import admission
 from snapreg_server.errors import SetupError
 from snapreg_server.metrics import Metrics

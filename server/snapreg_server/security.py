@@ -7,8 +7,8 @@ from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
-from snapreg.addresses import Address
-from snapreg.credentials import TOKEN, TOKEN_RULE, Certificates
+from snapreg._common.addresses import Address
+from snapreg._common.credentials import TOKEN, TOKEN_RULE, Certificates
 from snapreg.errors import PermissionDenied, Unauthenticated
 from snapreg_server.errors import SetupError
 

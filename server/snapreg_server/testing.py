@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import snapreg
-from snapreg.addresses import Address
+from snapreg._common.addresses import Address
 from snapreg_server.app import Running, Settings, running
 from snapreg_server.store.session import SECOND, Clock
 

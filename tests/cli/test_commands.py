@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 import snapreg
-from snapreg.cli import main
-from snapreg.files import reuse
+from snapreg._cli import main
+from snapreg._datasets import reuse
 from snapreg_server.testing import Server
 from tests.support.calls import Calls, done
 from tests.support.processes import free_port

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snapreg import display
+from snapreg._common import display
 from snapreg.v1.resources_pb2 import Progress
 from snapreg.v1.tensorflow_pb2 import DT_BFLOAT16, DT_FLOAT, DT_HALF_REF, TensorShapeProto
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import snapreg
-from snapreg import misses
+from snapreg._common import misses
 from snapreg.v1.resources_pb2 import Snapshot
 from tests.support.calls import record
 

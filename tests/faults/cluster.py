@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import snapreg
-from snapreg.files.roots import open_root
+from snapreg._storage.roots import open_root
 from snapreg_server.store import snapshots
 from snapreg_server.store.dialects import dialect_for
 from tests.faults.checker import Evidence

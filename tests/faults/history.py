@@ -10,7 +10,7 @@ import zlib
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from snapreg.core.messages import state_name
+from snapreg._common.states import state_name
 
 
 class Seen(NamedTuple):

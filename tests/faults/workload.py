@@ -8,7 +8,8 @@ from collections import Counter, deque
 from pathlib import Path
 
 import snapreg
-from snapreg.files import collection, layout
+from snapreg._datasets import layout
+from snapreg.files import collection
 from tests.faults import data
 from tests.faults.history import Seen, operation
 

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg.files import collection, layout, trees
+from snapreg._datasets import layout
+from snapreg._storage import trees
+from snapreg._storage.roots import open_root
+from snapreg.files import collection
 from snapreg.files.importing import import_paths
-from snapreg.files.roots import open_root
 from snapreg_server.testing import Server
 from tests.support.storage import begin, contents, copy_tree, make, never, outcomes, state, write
 

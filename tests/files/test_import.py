@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snapreg
-from snapreg.files import collection, layout
+from snapreg._datasets import layout
+from snapreg._storage.roots import MARKER, open_root
+from snapreg.files import collection
 from snapreg.files.importing import import_paths
-from snapreg.files.roots import MARKER, open_root
 from snapreg_server.testing import Server
 from tests.support import needs
 from tests.support.storage import TREES, begin, contents, copy_tree, make, never, state, write

@@ -15,8 +15,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
+from snapreg._keys.keys import make_key
 from snapreg.errors import InputsChanged, Unhashable
-from snapreg.files.keys import make_key
 
 
 @dataclasses.dataclass
@@ -72,7 +72,7 @@ def test_different_parameters_have_different_keys():
 
 def test_order_of_dicts_and_sets_is_ignored_in_any_process():
     code = (
-        "import sys; from snapreg.files.keys import make_key;"
+        "import sys; from snapreg._keys.keys import make_key;"
         "print(make_key({'b': set('abcdef'), 1: None}));"
         "assert not {'fsspec', 'tensorflow'} & set(sys.modules)"
     )

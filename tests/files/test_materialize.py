@@ -11,8 +11,8 @@ import fsspec
 import pytest
 
 import snapreg
-from snapreg.files import layout, reuse
-from snapreg.files.roots import open_root
+from snapreg._datasets import layout, reuse
+from snapreg._storage.roots import open_root
 from tests.support.processes import eventually, free_port
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg.files import layout, reuse, verification
+from snapreg._datasets import layout, reuse
+from snapreg._storage.roots import LocalRoot, open_root
+from snapreg.files import verification
 from snapreg.files.importing import import_paths
-from snapreg.files.roots import LocalRoot, open_root
 from snapreg.files.verification import verify
 from snapreg_server.testing import Server
 from tests.support.storage import copy_tree, make, outcomes, state, write

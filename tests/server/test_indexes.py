@@ -8,7 +8,8 @@ import json
 import re
 from contextlib import closing
 
-from snapreg import DUPLICATE, FINALIZED, INVALID, WRITING, Snapshot, limits
+from snapreg import DUPLICATE, FINALIZED, INVALID, WRITING, Snapshot
+from snapreg._common import limits
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import (
     claims,

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import REASON_TRAILER
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import pages

@@ -6,7 +6,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from snapreg.addresses import Address
+from snapreg._common.addresses import Address
 from snapreg.errors import NotFound
 from snapreg_server.errors import SetupError
 from snapreg_server.metrics import Metrics

@@ -56,7 +56,7 @@ class Cluster:
 
     def any(self, **options):
         """A client of all the replicas, which tries the first one first."""
-        with mock.patch("snapreg.core.link.random.randrange", return_value=0):
+        with mock.patch("snapreg._rpc.link.random.randrange", return_value=0):
             return self.clients.enter_context(snapreg.Client(self.address, **options))
 
     @contextmanager
@@ -113,7 +113,7 @@ def test_a_write_is_visible_on_every_replica_at_once(cluster, key):
 def test_a_finalize_wakes_waiters_on_other_replicas(cluster, key):
     # Neither the lease nor the wait runs out during the test, so only a wake-up can end it.
     claim = cluster.only(0, lease_ttl=3600).claim(key)
-    with mock.patch("snapreg.core.claims._WATCHED_WAIT_SECONDS", 3600):
+    with mock.patch("snapreg._rpc.claims._WATCHED_WAIT_SECONDS", 3600):
         waits = [waiter(cluster.only(n), key) for n in (1, 2)]
     for n in (1, 2):
         cluster.only(n).register(done(f"{key} behind the waiter's first write"))

@@ -19,8 +19,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import snapreg
 import snapreg.aio
-from snapreg.addresses import Address
-from snapreg.credentials import Certificates
+from snapreg._common.addresses import Address
+from snapreg._common.credentials import Certificates
 from snapreg.errors import InvalidArgument, PermissionDenied, Unauthenticated, Unavailable
 from snapreg_server.app import Settings
 from snapreg_server.cli import main

@@ -6,8 +6,8 @@ from pathlib import Path
 import fsspec
 
 import snapreg
-from snapreg.files import layout
-from snapreg.files.roots import open_root
+from snapreg._datasets import layout
+from snapreg._storage.roots import open_root
 
 TREES = Path(__file__).parents[1] / "samples" / "trees"
 

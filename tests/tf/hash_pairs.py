@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from snapreg.tf.hashing import graph_hash
+from snapreg.tf._hashing import graph_hash
 
 Dataset = tf.data.Dataset
 AUTOTUNE = tf.data.AUTOTUNE

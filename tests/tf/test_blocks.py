@@ -17,7 +17,8 @@ import numpy as np
 import psutil
 
 from snapreg.errors import Damaged, Unstorable
-from snapreg.tf import blocks, private
+from snapreg.tf import _blocks as blocks
+from snapreg.tf import _private as private
 
 Dataset = tf.data.Dataset
 Pair = collections.namedtuple("Pair", ["right", "left"])

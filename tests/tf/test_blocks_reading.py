@@ -15,8 +15,9 @@ tf = needs.package("tensorflow")
 from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 from snapreg.errors import Damaged, Error
-from snapreg.tf import blocks, graph_hash
-from snapreg.tf.blocks import writer
+from snapreg.tf import _blocks as blocks
+from snapreg.tf import graph_hash
+from snapreg.tf._blocks import writer
 
 Dataset = tf.data.Dataset
 COUNT = 6 * 512  # three files of two blocks

@@ -12,8 +12,8 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 from snapreg.errors import InputsChanged, Unhashable
-from snapreg.tf import blocks
-from snapreg.tf.hashing import HashedPipeline, graph_hash, var_len_features
+from snapreg.tf import _blocks as blocks
+from snapreg.tf._hashing import HashedPipeline, graph_hash, var_len_features
 from tests.tf import hash_pairs as pairs
 from tests.tf.hash_pairs import numbers, spread, text, words
 from tests.tf.pipelines import elements, random_pipeline

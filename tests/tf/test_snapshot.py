@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg.files import reuse
+from snapreg._datasets import reuse
 from tests.support import needs
 
 tf = needs.package("tensorflow")
 
 import snapreg.tf
-from snapreg.tf import clients
+from snapreg import _default as clients
 from tests.tf.pipelines import elements, random_pipeline
 
 Dataset = tf.data.Dataset

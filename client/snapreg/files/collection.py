@@ -6,14 +6,15 @@ from datetime import timedelta
 from functools import partial
 from pathlib import PurePosixPath
 
-from snapreg import display
-from snapreg.client import Client
-from snapreg.core.messages import state_name
+from snapreg._client import Client
+from snapreg._common import display
+from snapreg._common.states import state_name
+from snapreg._datasets import layout
+from snapreg._datasets.findings import Finding, in_parallel
+from snapreg._storage import trees
+from snapreg._storage.paths import StrPath
+from snapreg._storage.roots import Root, open_root
 from snapreg.errors import InUse, NotFound
-from snapreg.files import layout, trees
-from snapreg.files.findings import Finding, in_parallel
-from snapreg.files.roots import Root, open_root
-from snapreg.files.sources import StrPath
 from snapreg.v1 import resources_pb2 as pb
 
 KEEP_LABEL = "keep"

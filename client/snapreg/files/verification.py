@@ -3,13 +3,14 @@
 import time
 from functools import partial
 
-from snapreg.client import Client
+from snapreg._client import Client
+from snapreg._datasets import layout, reuse
+from snapreg._datasets.findings import Finding, in_parallel
+from snapreg._storage import trees
+from snapreg._storage.paths import StrPath
+from snapreg._storage.roots import Root, open_root
 from snapreg.errors import Error, NotFound
-from snapreg.files import layout, reuse, trees
-from snapreg.files.findings import Finding, in_parallel
-from snapreg.files.importing import imported
-from snapreg.files.roots import Root, open_root
-from snapreg.files.sources import StrPath
+from snapreg.files.importing import _imported as imported
 from snapreg.v1 import resources_pb2 as pb
 
 Placed = tuple[Root, pb.Snapshot]  # the snapshot's `path` is relative to the root

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import uvloop
 
-from snapreg.addresses import DEFAULT_ADDRESS, Address
+from snapreg._common.addresses import DEFAULT_ADDRESS, Address
 from snapreg_server import admission
 from snapreg_server.app import Settings, running
 from snapreg_server.cli.options import database, option

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, Writer

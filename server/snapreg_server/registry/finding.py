@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snapreg import limits, misses
+from snapreg._common import limits, misses
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, SnapshotState
 from snapreg_server.registry import pages, queries

@@ -5,7 +5,7 @@ import struct
 import zlib
 from collections.abc import Callable
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.store.dialects import Row

@@ -5,7 +5,7 @@ from collections import Counter
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import AlreadyExists, InvalidArgument, LeaseLost, WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument, NotFound
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE, ResourceHandle, Run

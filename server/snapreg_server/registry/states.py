@@ -1,6 +1,6 @@
 """The one path by which a snapshot changes state."""
 
-from snapreg.core.messages import state_name
+from snapreg._common.states import state_name
 from snapreg.errors import NotFound
 from snapreg.v1 import resources_pb2 as pb
 from snapreg_server.store import snapshots

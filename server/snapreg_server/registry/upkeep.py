@@ -1,6 +1,6 @@
 """What the registry does unasked: prove that it is up, and let old things go."""
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg_server.registry import leases
 from snapreg_server.registry.executions import close
 from snapreg_server.store import executions, history, runs

@@ -8,9 +8,9 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from snapreg import limits
-from snapreg.addresses import Address
-from snapreg.credentials import Certificates
+from snapreg._common import limits
+from snapreg._common.addresses import Address
+from snapreg._common.credentials import Certificates
 from snapreg_server.errors import SetupError
 from snapreg_server.registry.core import Registry
 from snapreg_server.rpc.service import SERVICE, Service

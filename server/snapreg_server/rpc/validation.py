@@ -11,7 +11,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 from snapreg.v1 import registry_pb2, resources_pb2, tensorflow_pb2
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 from snapreg_server.registry.records import oversized
 from snapreg_server.rpc.validation import most_entries, validate

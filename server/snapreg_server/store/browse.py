@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sqlalchemy import and_, bindparam, func, select, union_all
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.store.executions import Lease
 from snapreg_server.store.search import newest_of_hash, unindexed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg_server.store.dialects import among
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import IS_OPEN, executions

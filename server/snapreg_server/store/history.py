@@ -2,7 +2,7 @@
 
 from sqlalchemy import bindparam, delete, insert, select
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg_server.store.dialects import Row
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import answers, events

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.v1.resources_pb2 import Run
 from snapreg.v1.tensorflow_pb2 import MemoryDump, ResourceHandleProto, SnapShot
 from snapreg_server.store.dialects import InsertIfNew, Row, among

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ClauseElement, engine
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg_server.store.dialects import Dialect, Row
 
 SECOND = 1_000_000  # stored times and durations are microseconds

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.v1.resources_pb2 import SNAPSHOT_STATE_DELETED, Reader, Snapshot
 from snapreg_server.store import search
 from snapreg_server.store.dialects import InsertIfNew, among

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from snapreg.addresses import Address
+from snapreg._common.addresses import Address
 from snapreg_server.errors import SetupError
 
 

@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from snapreg.addresses import Address
+from snapreg._common.addresses import Address
 from snapreg.errors import InvalidArgument, Overloaded, Unauthenticated
 from snapreg_server.admission import Lane, RefusalLog
 from snapreg_server.metrics import Metrics

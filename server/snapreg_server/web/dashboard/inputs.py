@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import urlencode
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 
 PAGE_SIZE = 50

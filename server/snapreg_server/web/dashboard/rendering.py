@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from snapreg import display, limits
-from snapreg.core.messages import state_name
+from snapreg._common import display, limits
+from snapreg._common.states import state_name
 from snapreg.v1.resources_pb2 import Execution, ExecutionState
 from snapreg.v1.tensorflow_pb2 import DataType
 

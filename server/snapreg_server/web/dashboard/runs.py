@@ -1,6 +1,6 @@
 """The list of runs, and the page of one."""
 
-from snapreg import limits
+from snapreg._common import limits
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import finding, leases, runs
 from snapreg_server.store import browse, status

@@ -1,7 +1,7 @@
 """The list of snapshots, and the page of one."""
 
-from snapreg import limits, misses
-from snapreg.core.messages import state_number
+from snapreg._common import limits, misses
+from snapreg._common.states import state_number
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import SnapshotState
 from snapreg_server.registry import finding, queries

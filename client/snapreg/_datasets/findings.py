@@ -1,0 +1,54 @@
+"""What import, verify and gc report, and how they get through many directories."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TypeVar
+
+from snapreg._datasets.progress import Display
+from snapreg.v1.resources_pb2 import Progress, Snapshot
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_THREADS = 8
+_QUIET_SECONDS = 2  # shorter work shows no progress
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What became of one directory. docs/cli.md lists each command's outcomes."""
+
+    outcome: str
+    uri: str
+    detail: str = ""
+    bytes: int = 0
+    snapshot_id: str = ""
+    graph_hash: str = ""
+    name: str = ""
+
+    @classmethod
+    def about(
+        cls, snapshot: Snapshot, outcome: str, uri: str, detail: str = "", size: int | None = None
+    ) -> "Finding":
+        size = snapshot.total_bytes if size is None else size
+        graph_hash = snapshot.record.graph_hash
+        return cls(outcome, uri, detail, size, snapshot.id, graph_hash, snapshot.name)
+
+
+def in_parallel(title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map`, on threads and with progress. An error or Ctrl-C drops what has not started."""
+    results: list[R] = []
+    show_from = time.monotonic() + _QUIET_SECONDS
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with closing(Display()) as display:
+            for result in pool.map(function, items):
+                results.append(result)
+                if time.monotonic() > show_from:
+                    display.show(title, Progress(elements=len(results), total_elements=len(items)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return results

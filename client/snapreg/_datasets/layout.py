@@ -1,0 +1,107 @@
+"""A snapshot's own directory. docs/storage.md describes it."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+
+from snapreg._common import limits
+from snapreg._storage.roots import Root, open_root
+from snapreg.errors import Damaged, Error
+from snapreg.v1.resources_pb2 import Snapshot
+
+LAYOUT = "snapreg-directory/1"
+DATA = "data"
+DESCRIPTION = "snapshot.json"
+COMPLETE = "COMPLETE"
+DIRECTORY = re.compile(r"[0-9A-Za-z_]{1,24}-(?P<id>[0-9a-f]{32})")
+UNREGISTERED = "unregistered-"
+UNREGISTERED_NOTE = "it belongs to a job that went on without the registry"
+
+_DIGESTED = "sha256:"
+
+
+def graph_hash_of(key: str) -> str:
+    """A key stands for itself if the registry can store it, and is replaced by a digest if not."""
+    if not isinstance(key, str):
+        raise TypeError(f"a key is a string, not {type(key).__name__}; see snapreg.make_key")
+    data = key.encode(errors="surrogatepass")
+    if 0 < len(data) <= limits.KEY_BYTES and key.isprintable() and not key.startswith(_DIGESTED):
+        return str(key)
+    return _DIGESTED + hashlib.sha256(data).hexdigest()
+
+
+def directory_of(snapshot: Snapshot) -> str:
+    """Where `materialize` puts an attempt. The hash's start is only there to help people."""
+    named = DIRECTORY.fullmatch(snapshot.path.removesuffix(f"/{DATA}"))
+    if named and snapshot.id == adopted_id(named["id"], snapshot.volume):
+        return named[0]
+    return f"{re.sub('[^0-9A-Za-z]', '_', snapshot.record.graph_hash[:24])}-{snapshot.id}"
+
+
+def adopted_id(own_id: str, volume: str) -> str:
+    """The id that import gives a directory whose own is abandoned, or is on another volume."""
+    return hashlib.sha256(f"{own_id} {volume}".encode()).hexdigest()[:32]
+
+
+def data_of(snapshot: Snapshot) -> str:
+    return f"{directory_of(snapshot)}/{DATA}"
+
+
+def is_ours(snapshot: Snapshot) -> bool:
+    """Whether a finished snapshot was made by `materialize`, not imported or merely registered."""
+    return snapshot.path == data_of(snapshot)
+
+
+def describe(root: Root, snapshot: Snapshot) -> None:
+    from google.protobuf.json_format import MessageToDict
+
+    fields = MessageToDict(snapshot, preserving_proto_field_name=True)
+    text = json.dumps({"layout": LAYOUT, "snapshot": fields})
+    root.write(f"{directory_of(snapshot)}/{DESCRIPTION}", text.encode())
+
+
+def description(root: Root, directory: str) -> Snapshot:
+    """What a directory says of itself, file list included."""
+    from google.protobuf.json_format import ParseDict, ParseError
+
+    path = f"{directory}/{DESCRIPTION}"
+    try:
+        fields = json.loads(root.read(path))
+        if (layout := fields["layout"]) != LAYOUT:
+            raise Error(
+                f"{root.uri}/{path} has layout {layout!r}, not {LAYOUT!r}. Upgrade snapreg."
+            )
+        snapshot = ParseDict(fields["snapshot"], Snapshot(), ignore_unknown_fields=True)
+    except (
+        FileNotFoundError,
+        ValueError,
+        LookupError,
+        TypeError,
+        ParseError,
+        RecursionError,
+        SystemError,  # protobuf's, for a field name that is not valid Unicode
+    ) as error:
+        raise Damaged(f"{root.uri}/{path} is missing or damaged ({error})") from error
+    if directory_of(snapshot) != directory or not is_ours(snapshot):
+        raise Damaged(f"{root.uri}/{path} describes another directory")
+    return snapshot
+
+
+def is_marked(root: Root, directory: str) -> bool:
+    return root.exists(f"{directory}/{COMPLETE}")
+
+
+def mark(root: Root, snapshot: Snapshot) -> None:
+    """Says that the registry finalized it. Only import needs that, so failing is no error."""
+    with suppress(OSError):
+        if is_ours(snapshot) and not is_marked(root, directory_of(snapshot)):
+            root.write(f"{directory_of(snapshot)}/{COMPLETE}", b"")
+
+
+def unmark(snapshot: Snapshot, root: Root | None = None) -> None:
+    """Keeps import from reviving it. Without a root, it tries where the writer saw the files."""
+    if is_ours(snapshot):
+        with suppress(OSError, Error):
+            root = root or open_root(snapshot.uri.removesuffix(f"/{snapshot.path}"))
+            root.remove(f"{directory_of(snapshot)}/{COMPLETE}")

@@ -1,0 +1,1 @@
+"""Values, code and input files become a key."""

@@ -1,0 +1,1 @@
+"""One interface over directories and URLs. Nothing outside this package tells them apart."""

@@ -1,0 +1,8 @@
+"""Datasets as files of blocks. docs/block-format.md describes the format."""
+
+from snapreg.tf._blocks.manifest import FORMAT
+from snapreg.tf._blocks.reader import read
+from snapreg.tf._blocks.storable import check_storable
+from snapreg.tf._blocks.writer import Written, write
+
+__all__ = ["FORMAT", "Written", "check_storable", "read", "write"]

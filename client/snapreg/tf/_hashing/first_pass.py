@@ -1,0 +1,60 @@
+"""Rebuilds a dataset from its graph, as it was before anything iterated over it.
+
+A seeded shuffle moves on with each pass, and a cache keeps what it saw once. The graph shows
+neither, so the data that belongs to a hash comes from a copy whose shuffles and caches are new.
+"""
+
+import tensorflow as tf
+
+from snapreg.tf._hashing import ops
+from snapreg.tf._hashing.graph import Graph, Node, handle_name, is_handle, serialize
+
+
+def remembers(graph: Graph) -> bool:
+    """Whether the dataset holds anything that may differ from what its graph says."""
+    return any(is_handle(node) or node.op in ops.RESOURCE_SETUP for node in graph.main.nodes)
+
+
+def rebuild(graph: Graph, original: tf.data.Dataset) -> tf.data.Dataset:
+    """A new dataset with resources of its own. Changes `graph` to name them."""
+    owners: dict[str, tf.Tensor] = {}  # by the old name, so stages that shared one still do
+    for node in graph.main.nodes:
+        if node.op not in ops.PASS_STATE:
+            continue
+        handle = node.inputs[ops.PASS_STATE[node.op]][0].node
+        name = handle_name(handle)
+        if name not in owners:
+            owners[name] = _new_owner(node)
+        (fresh,) = (
+            proto.attr["value"].tensor
+            for proto in serialize(owners[name]).node
+            if is_handle(Node(proto, proto.op))
+        )
+        handle.attr("value").tensor.CopyFrom(fresh)
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.proto.SerializeToString())
+    dataset = tf.data.experimental.from_variant(variant, original.element_spec)
+    # Resources and Python callbacks last only as long as the dataset that made them.
+    dataset.snapreg_keep_alive = original, owners
+    return dataset
+
+
+def _new_owner(stage: Node) -> tf.Tensor:
+    """A tiny dataset that creates a resource like the one that `stage` started with."""
+    common = {
+        "input_dataset": tf.data.experimental.to_variant(tf.data.Dataset.range(1)),
+        "output_types": [tf.int64],
+        "output_shapes": [[]],
+    }
+    if stage.op == "CacheDatasetV2":
+        return tf.raw_ops.CacheDatasetV2(filename="", cache=tf.raw_ops.DummyMemoryCache(), **common)
+    seeds = {name: stage.inputs[name][0].node.values()[0] for name in ("seed", "seed2")}
+    moves_on = (
+        stage.attr("reshuffle_each_iteration").b or stage.attr("rerandomize_each_iteration").b
+    )
+    return tf.raw_ops.ShuffleDatasetV3(
+        buffer_size=1,
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        reshuffle_each_iteration=moves_on,
+        **seeds,
+        **common,
+    )

@@ -1,5 +1,0 @@
-"""The canonical hash of a tf.data pipeline."""
-
-from snapreg.tf.hashing.pipeline import HashedPipeline, graph_hash, var_len_features
-
-__all__ = ["HashedPipeline", "graph_hash", "var_len_features"]
