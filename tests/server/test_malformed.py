@@ -22,7 +22,7 @@ from snapreg._common import limits
 from snapreg.errors import REASON_TRAILER
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import pages
-from snapreg_server.rpc.validation import most_entries
+from snapreg_server.rpc.constraints import most_entries
 from snapreg_server.store.session import Clock
 from snapreg_server.testing import Server
 from tests.support.calls import Calls, done, record, refused

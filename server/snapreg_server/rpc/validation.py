@@ -1,7 +1,4 @@
-"""Checks each request against the limits before any rule sees it.
-
-The checks are derived from the descriptors, so a new field is bounded even if nobody lists it here.
-"""
+"""Checks each request against its constraints before any rule sees it."""
 
 import re
 from collections.abc import Callable
@@ -11,53 +8,12 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 from snapreg.v1 import registry_pb2, resources_pb2, tensorflow_pb2
+from snapreg_server.rpc.constraints import MESSAGE_BYTES, Constraint, constraint_of, most_entries
 
 Check = Callable[[Any], None]
 
-_REQUIRED = {
-    "RegisterSnapshotsRequest": ["snapshots"],
-    "FinalizeSnapshotRequest": ["snapshot_id"],
-    "LookupByGraphHashRequest": ["graph_hash"],
-    "GetSnapshotRequest": ["snapshot_id"],
-    "StartExecutionRequest": ["run_id"],
-    "HeartbeatRequest": ["execution_id"],
-    "Held": ["claim_id"],
-    "GivenUp": ["claim_id"],
-    "EndExecutionRequest": ["execution_id"],
-    "ClaimSnapshotRequest": ["execution_id", "claim_id", "graph_hash"],
-    "AbortSnapshotRequest": ["snapshot_id"],
-    "InvalidateSnapshotRequest": ["snapshot_id"],
-    "DeleteSnapshotRequest": ["snapshot_id"],
-    "PutResourceHandlesRequest": ["run_id"],
-    "ReportMemoryRequest": ["run_id"],
-    "GetRunRequest": ["run_id"],
-}
-# By field name, or by message and field name.
-_TEXT_BYTES = {
-    **dict.fromkeys(["request_id", "claim_id", "execution_id"], limits.ID_BYTES),
-    **dict.fromkeys(["graph_hash", "graph_hashes", "run_id", "read_by"], limits.KEY_BYTES),
-    **dict.fromkeys(["key", "name", "feature", "host"], limits.KEY_BYTES),
-    **dict.fromkeys(["uri", "path"], limits.PATH_BYTES),
-    "ResourceHandleProto.name": limits.TEXT_BYTES,
-}
-_COUNTS = {
-    "labels": limits.LABELS,
-    "ingredients": limits.LABELS,
-    "files": limits.FILES,
-    "dtype": limits.SNAPSHOT_BYTES,
-    "features": limits.SNAPSHOT_BYTES // 32,
-}
-_MESSAGE_BYTES = {"ResourceHandleProto": limits.HANDLE_BYTES, "SnapShot": limits.SAMPLE_BYTES}
-_RANGES: dict[str, tuple[float, float]] = {
-    "lease_seconds": limits.LEASE_SECONDS,
-    "wait_seconds": (0, limits.WAIT_SECONDS),
-    "num_elements": (-2, 2**63),  # TensorFlow's "unknown" is -2
-    "state": (0, max(resources_pb2.SnapshotState.values())),
-    "size": (0, 2**63 // limits.FILES),  # so that a snapshot's total fits 64 bits
-}
 _FIRST_OUTPUT_FIELD = resources_pb2.Snapshot.STATE_FIELD_NUMBER
 _GROUP = 3  # a wire type
 _ID = re.compile("[0-9a-f]{32}")
@@ -83,15 +39,9 @@ def validate(request: Message) -> None:
         raise InvalidArgument(f"{bad.path.lstrip('.')}: {bad.problem}") from None
 
 
-def most_entries(field: Any) -> int:
-    """0 unless the field is repeated."""
-    # `label` went in protobuf 7, and `is_repeated` only came in 6; every version has this default.
-    return _COUNTS.get(field.name, limits.BATCH) if field.default_value == [] else 0
-
-
 def _message(descriptor: Descriptor) -> Check:
-    required = _REQUIRED.get(descriptor.name, [])
-    most_bytes = _MESSAGE_BYTES.get(descriptor.name)
+    required = [field.name for field in descriptor.fields if constraint_of(field).required]
+    most_bytes = MESSAGE_BYTES.get(descriptor.name)
     checks = {field: _field(field) for field in descriptor.fields}
     is_snapshot = descriptor.name == "Snapshot"
     is_kept_whole = is_snapshot or descriptor.file.name == tensorflow_pb2.DESCRIPTOR.name
@@ -140,27 +90,27 @@ def _unknown_fields(unknown: Any, descriptor: Descriptor) -> None:
 
 
 def _field(field: Any) -> Check | None:
-    most = most_entries(field)
+    most, constraint = most_entries(field), constraint_of(field)
     if field.message_type and field.message_type.GetOptions().map_entry:
-        key, value = (_value(part) for part in field.message_type.fields)
-        return _map(_label_name(key) if field.name == "labels" else key, value, most)
+        key = _text(constraint.key_bytes)
+        value = _value(field.message_type.fields_by_name["value"], constraint)
+        return _map(_label_name(key) if constraint.label_names else key, value, most)
     if not most:
-        return _value(field)
-    if field.name == "files":
+        return _value(field, constraint)
+    if field.message_type is resources_pb2.File.DESCRIPTOR:
         return _files(field.message_type, most)
-    return _each(_value(field), most)
+    return _each(_value(field, constraint), most)
 
 
-def _value(field: Any) -> Check | None:
+def _value(field: Any, constraint: Constraint) -> Check | None:
     if field.message_type:
         return _message(field.message_type)
     if field.type == FieldDescriptor.TYPE_STRING:
-        most = _TEXT_BYTES.get(field.name, limits.TEXT_BYTES)
-        text = _text(_TEXT_BYTES.get(f"{field.containing_type.name}.{field.name}", most))
-        return _relative_path(text) if field.name == "path" else text
+        text = _text(constraint.text_bytes)
+        return _relative_path(text) if constraint.relative_path else text
     if field.file.name == tensorflow_pb2.DESCRIPTOR.name or field.type == FieldDescriptor.TYPE_BOOL:
         return None  # TensorFlow's values are stored as they come
-    return _number(*_RANGES.get(field.name, (0, 2**63)))
+    return _number(*constraint.between)
 
 
 def _text(most: int) -> Check:
@@ -224,7 +174,7 @@ def _each(check_item: Check | None, most: int) -> Check:
 
 def _files(descriptor: Descriptor, most: int) -> Check:
     """Goes straight to each field, since `_message` is slow for a long list."""
-    checks = [(field.name, _value(field)) for field in descriptor.fields]
+    checks = [(field.name, _field(field)) for field in descriptor.fields]
 
     def check(files: Any) -> None:
         _count(files, most)

@@ -12,8 +12,10 @@ from google.protobuf.message import DecodeError, Message
 
 from snapreg._common import limits
 from snapreg.errors import InvalidArgument
+from snapreg.v1.resources_pb2 import File
 from snapreg_server.registry.records import oversized
-from snapreg_server.rpc.validation import most_entries, validate
+from snapreg_server.rpc.constraints import most_entries
+from snapreg_server.rpc.validation import validate
 
 _HARMLESS_BYTES = 2**19  # too few to hold `limits.REQUEST_VALUES`
 _VARINT, _DELIMITED = 0, 2
@@ -50,7 +52,7 @@ def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -
                 raise DecodeError
             if tag >> 3 not in fields:
                 continue
-            name, most, inner, packed = fields[tag >> 3]
+            name, most, inner, packed, is_file = fields[tag >> 3]
             count = seen[tag] = seen.get(tag, 0) + 1
             if most and count > most:
                 raise InvalidArgument(f"{path}{name}: has too many entries; the limit is {most:,}")
@@ -59,7 +61,7 @@ def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -
                 room = _count(data, start, at, inner, room, place)
             elif packed:
                 room -= size  # each byte may be a number
-            elif name == "files":
+            elif is_file:
                 without_files -= at - began
     if room < 0:
         raise InvalidArgument(
@@ -67,7 +69,7 @@ def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -
             "with each file as one. Send fewer at a time."
         )
     # The rules apply the exact limit, but only after copying the snapshot several times.
-    if "files" in message.fields_by_name and without_files > 2 * limits.SNAPSHOT_BYTES:
+    if without_files > 2 * limits.SNAPSHOT_BYTES and any(f.is_file for f in fields.values()):
         raise oversized(path.rstrip(".") or "the snapshot", without_files)
     return room
 
@@ -77,6 +79,7 @@ class _Field(NamedTuple):
     most: int  # entries, if it is repeated
     inner: Descriptor | None  # the message to walk into
     packed: bool
+    is_file: bool  # a File cannot swell, so it is not walked into
 
 
 @cache
@@ -85,8 +88,9 @@ def _fields(message: Descriptor) -> dict[int, _Field]:
         field.number: _Field(
             field.name,
             most_entries(field),
-            None if field.name == "files" else field.message_type,  # a File cannot swell
+            None if field.message_type is File.DESCRIPTOR else field.message_type,
             bool(most_entries(field)) and field.type == field.TYPE_ENUM,
+            field.message_type is File.DESCRIPTOR,
         )
         for field in message.fields
     }
