@@ -24,7 +24,7 @@ from snapreg_server.registry import (
 )
 from snapreg_server.store import history, snapshots
 from snapreg_server.store.dialects import dialect_for
-from snapreg_server.store.session import Clock, compiled
+from snapreg_server.store.session import Clock, rendered
 from snapreg_server.store.tables import metadata
 from snapreg_server.store.transaction import Transaction
 from tests.support.calls import done
@@ -87,9 +87,9 @@ class Measured(Transaction):
         return result
 
     def _execute(self, statement, parameters):
-        sql, constants = compiled(statement, self.dialect.compiler)
+        sql, values = rendered(statement, self.dialect.compiler, parameters)
         self.statements.add(sql)
-        self.watch(sql, {**constants, **parameters})
+        self.watch(sql, values)
         return super()._execute(statement, parameters)
 
 

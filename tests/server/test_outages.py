@@ -2,19 +2,23 @@
 
 import asyncio
 import resource
+import secrets
 import subprocess
 from contextlib import contextmanager
 
+import psutil
 import pytest
+from sqlalchemy import bindparam, select, text
 
 import snapreg
 from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE
-from snapreg_server.store import runs
+from snapreg_server.store import runs, tables
 from snapreg_server.store.database import Database
 from snapreg_server.store.dialects import Postgres, dialect_for
 from snapreg_server.store.session import Clock
 from snapreg_server.testing import Server
-from tests.support.calls import done
+from tests.support import needs
+from tests.support.calls import Calls, done, refused
 from tests.support.load import Load, in_background, waiter
 from tests.support.maintenance import holding, sql, succeeds
 from tests.support.processes import ServerProcess, eventually
@@ -103,6 +107,27 @@ def test_a_failure_spares_its_neighbours_in_a_group_commit(database):
     assert sql(database, "SELECT hits FROM volumes") == [(3,)]
 
 
+def test_a_list_may_be_given_to_a_statement(database):
+    c = tables.runs.c
+    given, fixed = (select(c.id).where(c.id.in_(ids)) for ids in (bindparam("ids"), ["b", "z"]))
+    results = run_together(
+        database,
+        lambda tx: runs.add(tx, "abc"),
+        lambda tx: sorted(tx.all(given, ids=["a", "c"])),
+        lambda tx: tx.all(given, ids=[]),
+        lambda tx: tx.all(fixed),
+    )
+    assert results[1:] == [[("a",), ("c",)], [], [("b",)]]
+
+
+def test_a_faulty_statement_is_no_outage(database):
+    faulty, sound = run_together(
+        database, lambda tx: tx.all(text("SELECT nothing FROM runs")), lambda tx: "done"
+    )
+    assert isinstance(faulty, Exception) and not isinstance(faulty, snapreg.Unavailable)
+    assert sound == "done"
+
+
 def survives(address, outage, cause):
     """Writes fail clearly, reads go on, and afterwards a lease that ran out meanwhile holds."""
     with (
@@ -143,6 +168,23 @@ def test_a_full_disk(tmp_path):
         server.process.terminate()
         assert "Traceback" not in server.process.stderr.read()
     assert sql(database, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_disk_error_in_postgres_is_an_outage(postgres_url):
+    """PostgreSQL reports a file size limit as an internal error, unlike a full disk."""
+    with Server(postgres_url) as server:
+        registry = server.client()
+        earlier = registry.register(done("earlier"))
+        store = server.running.registry.database
+        [(pid,)] = server._run(store.write(lambda tx: tx.all(text("SELECT pg_backend_pid()"))))
+        # Only a process's own user may limit it, and the tests' PostgreSQL may run as another.
+        limit = [needs.program("prlimit"), f"--pid={pid}", "--fsize=1"]
+        subprocess.run(limit, user=psutil.Process(pid).uids().real, check=True)
+        calls = Calls(server.address)
+        files = [{"path": secrets.token_hex(100)} for _ in range(100)]  # they need a new page
+        with calls.channel, refused("UNAVAILABLE", "could not extend file"):
+            calls.RegisterSnapshots(snapshots=[{"record": done("h"), "files": files}])
+        assert registry.lookup("earlier") == earlier
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """SQLite: one file, used by one server."""
 
 import json
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -13,6 +14,9 @@ from sqlalchemy.dialects import sqlite
 
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects.base import APPLICATION_ID, Connection, Dialect, Row, insert_of
+
+# The driver gives these the same class as a full disk, and no error code before Python 3.11.
+_FAULTY_STATEMENT = re.compile("syntax error|no such |ambiguous column|unrecognized token")
 
 
 class Sqlite(Dialect):
@@ -52,7 +56,12 @@ class Sqlite(Dialect):
         return json.dumps([*dict.fromkeys(values)])  # a repeat would repeat its rows
 
     def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
-        return connection.execute(sql, parameters)
+        try:
+            return connection.execute(sql, parameters)
+        except sqlite3.OperationalError as error:
+            if _FAULTY_STATEMENT.search(str(error)):  # no retry would help
+                raise sqlite3.ProgrammingError(*error.args) from error
+            raise
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         # Several rows in one statement need a statement journal, and take twice as long.
