@@ -1,18 +1,11 @@
-"""What a server counts. A call only adds to plain numbers; a scrape does the rest."""
+"""What a server counts. A call adds to a few numbers; a scrape does the rest."""
 
 import asyncio
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from snapreg_server.registry.core import Registry
 
@@ -23,28 +16,36 @@ _CLAIM_OUTCOMES = ("reuse", "granted", "busy", "missing")
 class Calls:
     """The calls of one method."""
 
-    def __init__(self) -> None:
+    def __init__(self, durations: Histogram) -> None:
         self.running = 0
         self.by_code: defaultdict[str, int] = defaultdict(int, OK=0)
-        self.by_duration = [0] * (len(_SECONDS) + 1)
-        self.seconds = 0.0
+        self._durations = durations
 
     def add(self, code: str, seconds: float) -> None:
         self.by_code[code] += 1
-        self.by_duration[bisect_left(_SECONDS, seconds)] += 1
-        self.seconds += seconds
+        self._durations.observe(seconds)
 
 
 class Metrics:
     """Written on the registry's loop, and scraped from another thread."""
 
     def __init__(self, registry: Registry) -> None:
-        self.calls: defaultdict[str, Calls] = defaultdict(Calls)
+        self.calls: dict[str, Calls] = {}
         self._registry = registry
         self._loop = asyncio.get_running_loop()
         self._collectors = CollectorRegistry()
         self._collectors.register(self)
         ProcessCollector(registry=self._collectors)
+        self._durations = Histogram(
+            "snapreg_call_seconds",
+            "Time from a request's arrival to its answer.",
+            ["method"],
+            registry=self._collectors,
+            buckets=_SECONDS,
+        )
+
+    def count(self, method: str) -> Calls:
+        return self.calls.setdefault(method, Calls(self._durations.labels(method)))
 
     def scrape(self) -> bytes:
         return generate_latest(self._collectors)
@@ -68,19 +69,11 @@ class Metrics:
     def _of_calls(self) -> Iterator[Metric]:
         counts = CounterMetricFamily("snapreg_calls", "Calls ended.", labels=["method", "code"])
         running = GaugeMetricFamily("snapreg_calls_running", "Calls in hand.", labels=["method"])
-        durations = HistogramMetricFamily(
-            "snapreg_call_seconds",
-            "Time from a request's arrival to its answer.",
-            labels=["method"],
-        )
-        bounds = [*map(str, _SECONDS), "+Inf"]
         for method, calls in self.calls.items():
             for code, count in calls.by_code.copy().items():
                 counts.add_metric([method, code], count)
             running.add_metric([method], calls.running)
-            buckets = list(zip(bounds, accumulate(calls.by_duration), strict=True))
-            durations.add_metric([method], buckets, calls.seconds)
-        yield from (counts, running, durations)
+        yield from (counts, running)
 
     async def _waiters(self) -> int:
         return sum(self._registry.signals.waiters().values())

@@ -101,7 +101,7 @@ class Service(grpc.GenericRpcHandler):
     def _handler(self, name: str, lane: Lane) -> Callable[[bytes, Context], Awaitable[bytes]]:
         request_type = getattr(registry_pb2, f"{name}Request")
         rule = None if name == "Watch" else self._rules[name]
-        calls = self._metrics.calls[name]
+        calls = self._metrics.count(name)
 
         async def call(data: bytes, context: Context) -> bytes:
             started = perf_counter()
