@@ -2,28 +2,10 @@
 
 import pytest
 
-import snapreg
 from snapreg.files import collection
 from snapreg_server.store.session import SECOND, Clock
 from snapreg_server.testing import Server
 from tests.faults import data
-from tests.support.calls import done
-
-
-def test_an_unusual_disk_error_in_postgres_is_worth_retrying(postgres_url):
-    import psycopg
-
-    with Server(postgres_url) as server, psycopg.connect(postgres_url, autocommit=True) as admin:
-        admin.execute("""
-            CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
-                AS $$ BEGIN RAISE 'File too large' USING ERRCODE = 'internal_error'; END $$;
-            CREATE TRIGGER fail BEFORE INSERT ON events EXECUTE FUNCTION fail()
-        """)
-        registry = server.client(timeout=2)
-        with pytest.raises(snapreg.Unavailable, match="File too large"):
-            registry.register(done("key"))
-        admin.execute("DROP TRIGGER fail ON events")
-        assert server.client().register(done("key")).state == snapreg.FINALIZED
 
 
 @pytest.mark.parametrize("writes_on", [True, False])

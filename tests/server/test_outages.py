@@ -178,11 +178,11 @@ def test_a_disk_error_in_postgres_is_an_outage(postgres_url):
         store = server.running.registry.database
         [(pid,)] = server._run(store.write(lambda tx: tx.all(text("SELECT pg_backend_pid()"))))
         # Only a process's own user may limit it, and the tests' PostgreSQL may run as another.
-        limit = [needs.program("prlimit"), f"--pid={pid}", "--fsize=1"]
+        limit = [needs.program("prlimit"), f"--pid={pid}", "--fsize=0"]
         subprocess.run(limit, user=psutil.Process(pid).uids().real, check=True)
         calls = Calls(server.address)
         files = [{"path": secrets.token_hex(100)} for _ in range(100)]  # they need a new page
-        with calls.channel, refused("UNAVAILABLE", "could not extend file"):
+        with calls.channel, refused("UNAVAILABLE", "File too large"):
             calls.RegisterSnapshots(snapshots=[{"record": done("h"), "files": files}])
         assert registry.lookup("earlier") == earlier
 
