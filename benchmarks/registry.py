@@ -94,11 +94,11 @@ def main(directory, wanted):
     works = {
         "One lookup": one_caller("lookup"),
         "List a run's 100": one_caller("list_run"),
-        "Look up 1,000": one_caller("lookup_many", hashes),
         f"Lookups, {CALLERS} callers": many_callers("lookup", loop, callers),
-        # Last, so that the reads above all meet 10,000 snapshots.
         "Claim + finalize": one_caller("write"),
         f"Claim + finalize, {CALLERS} callers": many_callers("write", loop, callers),
+        # Last, since etcd takes these as large transactions, which slow its later calls.
+        "Look up 1,000": one_caller("lookup_many", hashes),
         "Register 500": one_caller("register_many", records),
     }
     speedups = {}

@@ -22,11 +22,16 @@ def start(directory):
         *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
         f"--initial-cluster=default={peer}",
     ]
+    address = f"127.0.0.1:{port}"
+    with common.serving(command, port, directory), grpc.insecure_channel(address) as channel:
+        for first in range(0, common.STORED, 500):
+            _register(services.KVStub(channel), common.stored_snapshots(first, first + 500))
+    # After large transactions etcd 3.4 reads at about half its speed, until it is restarted.
     with (
         common.serving(command, port, directory) as process,
-        grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+        grpc.insecure_channel(address, common.OWN_CONNECTION) as channel,
     ):
-        yield Etcd(process.pid, f"127.0.0.1:{port}", channel)
+        yield Etcd(process.pid, address, channel)
 
 
 def _key(graph_hash):
@@ -39,6 +44,13 @@ def _store(request, snapshot):
     for key in (_key(snapshot.record.graph_hash), f"run/{snapshot.run_id}/{snapshot.id}".encode()):
         put = request.then.add().put
         put.key, put.value = key, value
+
+
+def _register(kv, snapshots):
+    request = pb.TxnRequest()
+    for snapshot in snapshots:
+        _store(request, snapshot)
+    assert kv.Txn(request, wait_for_ready=True).succeeded
 
 
 def _claim_and_finalize(lease):
@@ -65,14 +77,6 @@ class Etcd:
         self._kv = services.KVStub(channel)
         grant = services.LeaseStub(channel).LeaseGrant
         self._lease = grant(pb.Grant(seconds=3600), wait_for_ready=True).id
-        for first in range(0, common.STORED, 500):
-            self._register(common.stored_snapshots(first, first + 500))
-
-    def _register(self, snapshots):
-        request = pb.TxnRequest()
-        for snapshot in snapshots:
-            _store(request, snapshot)
-        assert self._kv.Txn(request).succeeded
 
     def lookup(self):
         response = self._kv.Range(pb.RangeRequest(key=_key(common.some_hash())))
@@ -99,7 +103,7 @@ class Etcd:
         assert len(found) == len(hashes)
 
     def register_many(self, records):
-        self._register(Snapshot(record=record, run_id="job") for record in records)
+        _register(self._kv, (Snapshot(record=record, run_id="job") for record in records))
 
     @asynccontextmanager
     async def caller(self):
