@@ -113,6 +113,12 @@ def shared_shuffle_read_ahead(side):
     return Dataset.zip(epochs, epochs.prefetch(30) if side else epochs)
 
 
+def one_random_map_twice(side):
+    draws = numbers().map(lambda _: tf.random.uniform([], seed=1))
+    both = Dataset.zip(draws, draws)
+    return with_options(both, experimental_optimization__apply_default_optimizations=bool(side))
+
+
 def one_draw_or_two(side):
     def subtract(x):
         first = tf.random.uniform([])
@@ -280,6 +286,7 @@ DIFFERENT = {
     "nesting": lambda s: numbers().map(lambda x: ((x, x), x) if s else (x, (x, x))),
     "namedtuple or dict": lambda s: numbers().map(lambda x: [Pair, dict][s](left=x, right=x)),
     "one input twice": one_input_twice,
+    "one random map twice, optimized or not": one_random_map_twice,
     "one draw or two": one_draw_or_two,
     "one shuffle or twins": one_shuffle_or_twins,
     "shuffle seed": lambda s: numbers().shuffle(12, seed=s),

@@ -20,15 +20,10 @@ from tests.tf.pipelines import elements, random_pipeline
 Dataset = tf.data.Dataset
 Pair = collections.namedtuple("Pair", ["z", "a"])
 
-pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
-
-@pytest.fixture
-def snapshot(registry, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def no_grace(monkeypatch):
     monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 0)
-    return lambda dataset, root="root", registry=registry, **options: snapreg.tf.snapshot(
-        dataset, tmp_path / root, registry=registry, **options
-    )
 
 
 def values(dataset):

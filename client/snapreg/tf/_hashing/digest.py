@@ -2,10 +2,10 @@
 
 import hashlib
 import os
+from collections import Counter
 from dataclasses import dataclass
 
 import tensorflow as tf
-from tensorflow.core.framework import dataset_options_pb2
 
 from snapreg._keys.params import digest_json
 from snapreg.tf._hashing import ops
@@ -19,6 +19,7 @@ from snapreg.tf._hashing.graph import (
     handle_name,
     is_handle,
 )
+from snapreg.tf._hashing.randomness import is_sloppy, is_unordered, is_unseeded, options_of
 
 _SEQUENTIAL_FORM = {
     "ParallelMapDatasetV2": "MapDataset",
@@ -59,11 +60,14 @@ class _Digester:
         self._callbacks = callbacks
         self._summaries: dict[Body, _Summary] = {}
         self._handles: dict[str, int] = {}
-        self._sloppy = any(
-            options.HasField("deterministic") and not options.deterministic
-            for options in (_options(n) for n in graph.nodes() if n.op == "OptionsDataset")
+        self._sloppy = is_sloppy(graph)
+        self._keep_tuning = (
+            _shares_a_shuffle(graph) or _shares_a_random_op(graph) or _drops_errors_unevenly(graph)
         )
-        self._keep_tuning = _shares_a_shuffle(graph) or _drops_errors_unevenly(graph)
+        # The optimizer copies and fuses functions, and a copy draws from the start of its seed.
+        self._tuning_options = _TUNING_OPTIONS - (
+            {"optimization_options"} if any(map(_is_seeded_op, graph.nodes())) else set()
+        )
 
     def summary(self, body: Body) -> _Summary:
         if body not in self._summaries:
@@ -117,16 +121,14 @@ class _Digester:
 
     def _races(self, node: Node) -> bool:
         """Whether a parallel stage can give other data than its sequential form."""
-        setting = node.attr("deterministic").s
-        unordered = setting == b"false" or (setting != b"true" and self._sloppy)
+        unordered = is_unordered(node, self._sloppy)
         # Calls that each open a captured dataset take turns at its shuffle.
         captures_dataset = tf.variant.as_datatype_enum in node.attr("Targuments").list.type
         return unordered or captures_dataset or self._keep_tuning or self._is_order_sensitive(node)
 
     def _is_order_sensitive(self, node: Node) -> bool:
-        seeded = node.op in ops.RANDOM and bool(node.attr("seed").i or node.attr("seed2").i)
         return (
-            seeded
+            _is_seeded_op(node)
             or is_unknown_state(node)
             or any(self.summary(body).order_sensitive for body in self._graph.callees(node))
         )
@@ -136,7 +138,7 @@ class _Digester:
             return False
         if node.op != "OptionsDataset":
             return node.op in ops.TUNING_STAGES
-        counted = {field.name for field, _ in _options(node).ListFields()} - _TUNING_OPTIONS
+        counted = {field.name for field, _ in options_of(node).ListFields()} - self._tuning_options
         return not self._sloppy and counted <= {"deterministic"}
 
 
@@ -165,8 +167,20 @@ def _attr_digest(node: Node, name: str) -> object:
     return hashlib.sha256(value.SerializeToString(deterministic=True)).hexdigest()
 
 
-def _options(node: Node) -> dataset_options_pb2.Options:
-    return dataset_options_pb2.Options.FromString(node.attr("serialized_options").s)
+def _is_seeded_op(node: Node) -> bool:
+    return node.op in ops.RANDOM and not is_unseeded(node)
+
+
+def _shares_a_random_op(graph: Graph) -> bool:
+    """Whether two stages call one seeded random op, so that reading ahead changes the draws."""
+    calls = Counter(body for node in graph.nodes() for body in graph.callees(node))
+    pending = [body for body, count in calls.items() if count > 1]
+    while pending:
+        for node in pending.pop().nodes:
+            if _is_seeded_op(node):
+                return True
+            pending += graph.callees(node)
+    return False
 
 
 def _shares_a_shuffle(graph: Graph) -> bool:
@@ -174,8 +188,7 @@ def _shares_a_shuffle(graph: Graph) -> bool:
     names = [
         handle_name(node.inputs["seed_generator"][0].node)
         for node in graph.main.nodes
-        if "seed_generator" in node.inputs
-        and (node.constant("seed"), node.constant("seed2")) != ([0], [0])
+        if "seed_generator" in node.inputs and not is_unseeded(node)
     ]
     return len(set(names)) < len(names)
 

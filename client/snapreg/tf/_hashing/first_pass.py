@@ -6,13 +6,44 @@ neither, so the data that belongs to a hash comes from a copy whose shuffles and
 
 import tensorflow as tf
 
+from snapreg.errors import Unhashable
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.graph import Graph, Node, handle_name, is_handle, serialize
+from snapreg.tf._hashing.randomness import is_unseeded, moves_on
 
 
-def remembers(graph: Graph) -> bool:
-    """Whether the dataset holds anything that may differ from what its graph says."""
-    return any(is_handle(node) or node.op in ops.RESOURCE_SETUP for node in graph.main.nodes)
+def needs_copy(graph: Graph, *, read_only: bool) -> bool:
+    """Whether the dataset holds anything that may differ from what its graph says.
+
+    `read_only` is whether it leaves its variables and tables as they are. If it does not, and
+    cannot be copied, this raises Unhashable.
+    """
+    if read_only:
+        return any(is_handle(node) or node.op in ops.RESOURCE_SETUP for node in graph.main.nodes)
+    stale = next(filter(_may_be_stale, graph.main.nodes), None)
+    if stale and _may_share_resources(graph):
+        raise Unhashable(
+            f"Cannot hash the pipeline. Its {stale.op} may remember an earlier pass, and it cannot "
+            "be copied, since several of its stages may write to one variable, as Keras's random "
+            "layers do. Take the snapshot before those stages."
+        )
+    return stale is not None
+
+
+def _may_be_stale(node: Node) -> bool:
+    if "seed_generator" in node.inputs:
+        return moves_on(node) and not is_unseeded(node)
+    return node.op in ("CacheDatasetV2", "InitializeTableFromTextFileV2")
+
+
+def _may_share_resources(graph: Graph) -> bool:
+    """The graph gives each stage a copy of its own, so only unequal contents rule sharing out."""
+    contents = [
+        tuple(edge.node.attr("value").SerializeToString() for edge in node.edges[1:])
+        for node in graph.main.nodes
+        if node.op in ("AssignVariableOp", "LookupTableImportV2")
+    ]
+    return len(set(contents)) < len(contents)
 
 
 def rebuild(graph: Graph, original: tf.data.Dataset) -> tf.data.Dataset:
@@ -48,13 +79,10 @@ def _new_owner(stage: Node) -> tf.Tensor:
     if stage.op == "CacheDatasetV2":
         return tf.raw_ops.CacheDatasetV2(filename="", cache=tf.raw_ops.DummyMemoryCache(), **common)
     seeds = {name: stage.inputs[name][0].node.values()[0] for name in ("seed", "seed2")}
-    moves_on = (
-        stage.attr("reshuffle_each_iteration").b or stage.attr("rerandomize_each_iteration").b
-    )
     return tf.raw_ops.ShuffleDatasetV3(
         buffer_size=1,
         seed_generator=tf.raw_ops.DummySeedGenerator(),
-        reshuffle_each_iteration=moves_on,
+        reshuffle_each_iteration=moves_on(stage),
         **seeds,
         **common,
     )

@@ -125,6 +125,13 @@ def serialize(variant: tf.Tensor) -> Any:
     return proto
 
 
+def is_stage(node: Node) -> bool:
+    """Whether the node's result is a dataset."""
+    return "Dataset" in node.op and [
+        output.name for output in op_definition(node.op).output_arg
+    ] == ["handle"]
+
+
 def is_handle(node: Node) -> bool:
     """Whether the node is a constant that only names a resource."""
     return node.op == "Const" and node.attr("dtype").type == tf.resource.as_datatype_enum

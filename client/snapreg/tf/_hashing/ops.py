@@ -1,5 +1,13 @@
 """What is known about TensorFlow's ops. A stateful op that is not listed here is refused."""
 
+import re
+
+
+def title(op: str) -> str:
+    """A stage as its user wrote it, such as `flat_map()`."""
+    name = re.sub(r"^Parallel|Dataset(V\d)?$", "", op)
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower() + "()"
+
 
 def _ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -73,6 +81,12 @@ REPEATABLE = frozenset({*READERS, *UNTRACEABLE_READERS, *PASS_STATE}) - RESOURCE
     TensorArrayV3 TensorArrayReadV3 TensorArrayWriteV3 TensorArrayGatherV3 TensorArrayScatterV3
     TensorArrayConcatV3 TensorArraySplitV3 TensorArraySizeV3 TensorArrayCloseV3
 """)
+
+MAPS = _ops("MapDataset ParallelMapDatasetV2")
+FLAT_MAPS = _ops("""
+    FlatMapDataset InterleaveDataset ParallelInterleaveDatasetV4 LegacyParallelInterleaveDatasetV2
+""")
+BATCHES = _ops("BatchDatasetV2 ParallelBatchDataset PaddedBatchDatasetV2")
 
 # Stages that pass on every element unchanged and in order.
 TUNING_STAGES = _ops("""

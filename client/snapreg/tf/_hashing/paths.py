@@ -8,7 +8,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from snapreg.tf._hashing import ops
-from snapreg.tf._hashing.graph import Body, Edge, Graph, Node, op_definition
+from snapreg.tf._hashing.graph import Body, Edge, Graph, Node, is_stage
 
 # For a tensor, the constants that all its strings come from. For a dataset, a value for each
 # component. None for anything computed, and for anything that passed an op not listed below.
@@ -36,12 +36,7 @@ _SELECTIONS = {
         ("input_dataset",),
     ),
 }
-_MAPS = {"MapDataset", "ParallelMapDatasetV2"}
 _FILTERS = {"FilterDataset", "TakeWhileDataset"}
-_FLAT_MAPS = {
-    *("FlatMapDataset", "InterleaveDataset", "ParallelInterleaveDatasetV4"),
-    "LegacyParallelInterleaveDatasetV2",
-}
 _CALLS = {
     **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), "args"),
     **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), "input"),
@@ -101,7 +96,7 @@ class ReadPaths:
         if op in _CALLS:
             results = [self._call(body, inputs[_CALLS[op]]) for body in callees]
             return [_merge(branches) for branches in zip(*results, strict=True)]
-        if op in _MAPS or op in _FILTERS or op in _FLAT_MAPS:
+        if op in ops.MAPS or op in _FILTERS or op in ops.FLAT_MAPS:
             return self._apply_stage(node, inputs["input_dataset"][0], inputs["other_arguments"])
         for body in callees:
             self._call(body, ())
@@ -116,7 +111,7 @@ class ReadPaths:
             return frozenset()
         if op == "MatchingFilesDataset":
             return (frozenset(),)
-        return (None,) * _width(node) if _is_stage(node) else None
+        return (None,) * _width(node) if is_stage(node) else None
 
     def _apply_stage(self, node: Node, element: Value, captured: tuple[Value, ...]) -> Value:
         (body,) = self._graph.callees(node)
@@ -125,7 +120,7 @@ class ReadPaths:
         results = self._call(body, element + captured)
         if node.op in _FILTERS:
             return element
-        return results if node.op in _MAPS else results[0]
+        return results if node.op in ops.MAPS else results[0]
 
 
 def _merge(values: Sequence[Value]) -> Value:
@@ -139,12 +134,6 @@ def _merge(values: Sequence[Value]) -> Value:
     if len(datasets) == len(values):
         return tuple(map(_merge, zip(*datasets, strict=False)))
     return None
-
-
-def _is_stage(node: Node) -> bool:
-    return "Dataset" in node.op and [
-        output.name for output in op_definition(node.op).output_arg
-    ] == ["handle"]
 
 
 def _width(node: Node) -> int:

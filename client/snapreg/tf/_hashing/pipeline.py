@@ -15,10 +15,11 @@ from snapreg.tf._hashing.blind_spots import blind_spots, changes_resources
 from snapreg.tf._hashing.callbacks import callback_digests
 from snapreg.tf._hashing.digest import graph_digest
 from snapreg.tf._hashing.features import read_features
-from snapreg.tf._hashing.first_pass import rebuild, remembers
+from snapreg.tf._hashing.first_pass import needs_copy, rebuild
 from snapreg.tf._hashing.graph import Graph
 from snapreg.tf._hashing.inputs import GraphFiles
 from snapreg.tf._hashing.paths import ReadPaths
+from snapreg.tf._hashing.randomness import refuse_shared_draws
 
 
 class HashedPipeline:
@@ -28,6 +29,7 @@ class HashedPipeline:
         self, dataset: tf.data.Dataset, *, sources: Sources | None = None, version: object = None
     ) -> None:
         graph = Graph(dataset)
+        refuse_shared_draws(graph)
         paths = ReadPaths(graph)
         named = [] if sources is None else named_sources(sources)
         hidden = sorted(set(blind_spots(graph)))
@@ -44,10 +46,9 @@ class HashedPipeline:
         self._has_hidden_state, self._started = bool(hidden), False
         self._callbacks = callback_digests(graph)  # only once: running them may change their state
         self._digest = graph_digest(graph, self._callbacks)
-        # The graph does not say which stages share a resource, so one that is written to can be
-        # neither copied nor expected to stay the same. `version` has vouched for it.
+        # A resource that is written to cannot be expected to stay the same. `version` vouches.
         self._read_only = not changes_resources(graph)
-        self._remembers = remembers(graph)
+        self._needs_copy = needs_copy(graph, read_only=self._read_only)
         watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
         ingredients = {
             "graph": self._digest,
@@ -70,10 +71,10 @@ class HashedPipeline:
                 "an iterator or changed other state that version= stands for. Run the job again."
             )
         self._started = True
-        if not self._remembers:
+        if not self._needs_copy:
             return self._dataset
-        graph = self._unchanged_graph()
-        return rebuild(graph, self._dataset) if self._read_only else self._dataset
+        graph = self._unchanged_graph() if self._read_only else Graph(self._dataset)
+        return rebuild(graph, self._dataset)
 
     def _unchanged_graph(self) -> Graph:
         graph = Graph(self._dataset)

@@ -1,0 +1,17 @@
+import pytest
+
+import snapreg
+
+
+@pytest.fixture
+def database(tmp_path):
+    """What TensorFlow gets does not depend on the registry's database."""
+    return f"sqlite:///{tmp_path}/snapreg.db"
+
+
+@pytest.fixture
+def snapshot(registry, tmp_path):
+    """`snapreg.tf.snapshot`, on a root and a registry of this test's own."""
+    return lambda dataset, root="root", registry=registry, **options: snapreg.tf.snapshot(
+        dataset, tmp_path / root, registry=registry, **options
+    )
