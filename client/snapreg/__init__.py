@@ -1,12 +1,16 @@
 """A registry for training jobs: one job makes a dataset, and the rest reuse it."""
 
-from snapreg._client import Claim, Client, Watch
+from snapreg._client import Client
+from snapreg._common.version import VERSION as __version__
+from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
 from snapreg._keys.keys import make_key
+from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,
     Busy,
     Damaged,
+    DataError,
     Diverged,
     Error,
     HistoryGone,
@@ -18,10 +22,13 @@ from snapreg.errors import (
     NotFound,
     Overloaded,
     PermissionDenied,
+    RegistryError,
+    TransientError,
     Unauthenticated,
     Unavailable,
     Unhashable,
     Unstorable,
+    UsageError,
     WrongState,
 )
 from snapreg.v1.resources_pb2 import (
@@ -64,8 +71,10 @@ __all__ = [
     "Client",
     "Cursor",
     "Damaged",
+    "DataError",
     "DataServiceMetadata",
     "DataType",
+    "Directory",
     "Diverged",
     "Error",
     "Execution",
@@ -81,6 +90,7 @@ __all__ = [
     "NotFound",
     "Overloaded",
     "PermissionDenied",
+    "RegistryError",
     "ResourceHandle",
     "ResourceHandleProto",
     "Run",
@@ -88,13 +98,16 @@ __all__ = [
     "Snapshot",
     "SnapshotMetadataRecord",
     "SnapshotState",
+    "TransientError",
     "Unauthenticated",
     "Unavailable",
     "Unhashable",
     "Unstorable",
+    "UsageError",
     "VarLenFeatureProto",
     "Watch",
     "WrongState",
+    "__version__",
     "make_key",
     "report_progress",
 ]

@@ -1,120 +1,101 @@
-"""The blocking client."""
+"""The blocking client: the registry's calls, and the datasets that are made with them."""
 
-from __future__ import annotations
+import os
+from collections.abc import Callable, Mapping
 
-from collections.abc import Callable, Iterator
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
-
-from snapreg._datasets.materialize import materialize, materialize_many
-from snapreg._rpc.base import BaseClaim, BaseClient, BaseWatch, Face
-from snapreg._rpc.claims import Attempt
-from snapreg._rpc.operations import Operations
-from snapreg._rpc.settings import Settings
-from snapreg._rpc.steps import Plan
-from snapreg._rpc.streams import Pages
+from snapreg._datasets import materialize, retirement
+from snapreg._datasets.directory import Directory
+from snapreg._datasets.getting import OnUnavailable
+from snapreg._rpc.client import RegistryClient
 from snapreg.v1.resources_pb2 import Snapshot
 
-P = ParamSpec("P")
-T = TypeVar("T")
-Core = TypeVar("Core")
 
+class Client(RegistryClient):
+    """A job's connection to the registry.
 
-def blocking(
-    plan: Callable[Concatenate[Core, P], Plan[T]],
-) -> Callable[Concatenate[Face[Core], P], T]:
-    @wraps(plan)
-    def method(self: Face[Core], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = self._driver.run(plan(self._core, *args, **kwargs))
-        return result
+    Threads may share it, it can be pickled, and it works in a forked child. Use it in `with`, or
+    let the process's exit close it.
 
-    return method
+    Besides the errors that a method lists, any call may raise `InvalidArgument`, `Unavailable`,
+    `Unauthenticated` or `PermissionDenied`, and `Misuse` once the client is closed.
+    """
 
+    def materialize(
+        self,
+        key: str,
+        root: str | os.PathLike[str],
+        build: Callable[[str], object],
+        *,
+        name: str = "",
+        labels: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_unavailable: OnUnavailable = "raise",
+    ) -> Directory:
+        """Gets the directory that holds a key's files. Of the jobs that ask, one builds it.
 
-def _paged(
-    listing: Callable[Concatenate[Core, P], Pages[T]],
-) -> Callable[Concatenate[Face[Core], P], Iterator[T]]:
-    @wraps(listing)
-    def method(self: Face[Core], /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        pages = listing(self._core, *args, **kwargs)
-        while pages.more:
-            yield from self._driver.run(pages.next())
+        Args:
+            key: Any string that changes whenever the data would. See `make_key`.
+            root: The directory or fsspec URL under which snapshots are kept.
+            build: Writes the files into the new, empty directory that it is given.
+            name, labels: For finding it later. They are not part of the key.
+            timeout: The longest wait for other jobs, in seconds. It does not bound the build.
+            on_unavailable: With "compute", a job that cannot reach the registry builds a copy of
+                its own instead of raising `Unavailable`.
 
-    return method
+        Returns:
+            The directory, whole and pinned.
 
+        Raises:
+            Busy: Another job was still building after `timeout`.
+            InputsChanged: The key's input files changed during the build.
+            Unstorable: The build left something that a snapshot cannot hold.
+            LeaseLost: This job's build was taken over twice.
+            Exception: Whatever `build` raises. The key is freed for another job.
+        """
+        return materialize.one(self, key, root, build, name, labels, timeout, on_unavailable)
 
-def _opening(
-    plan: Callable[Concatenate[Operations, P], Plan[Core]], face: Callable[[Core, Any], T]
-) -> Callable[Concatenate[Face[Operations], P], T]:
-    @wraps(plan)
-    def method(self: Face[Operations], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return face(self._driver.run(plan(self._core, *args, **kwargs)), self._driver)
+    def materialize_many(
+        self,
+        builds: Mapping[str, Callable[[str], object]],
+        root: str | os.PathLike[str],
+        *,
+        name: str = "",
+        labels: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        on_unavailable: OnUnavailable = "raise",
+    ) -> dict[str, Directory]:
+        """Gets many directories. It builds the keys that are free before it waits for any.
 
-    return method
+        Jobs that ask for the same keys therefore divide the work. Errors are as in `materialize`.
 
+        Args:
+            builds: A build for each key.
+            root, name, labels, timeout, on_unavailable: As in `materialize`.
 
-class Claim(BaseClaim):
-    """Use it in `with`: leaving without `finalize` aborts a granted claim."""
+        Returns:
+            The directories by key, in the order of `builds`.
+        """
+        return materialize.many(self, builds, root, name, labels, timeout, on_unavailable)
 
-    finalize = blocking(Attempt.finalize)
-    abort = blocking(Attempt.abort)
+    def invalidate(self, snapshot_id: str, reason: str = "") -> Snapshot:
+        """Retires a finished snapshot, so that the next job builds its key again.
 
-    def __enter__(self) -> Claim:
-        return self
+        It removes no data; `snapreg gc` does.
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._driver.run(self._core.leave(error))
+        Args:
+            snapshot_id: Its whole id.
+            reason: Kept with the snapshot.
 
+        Returns:
+            The snapshot, INVALID.
 
-class Watch(BaseWatch):
-    """An iterator of snapshots, each as it was just after a change."""
+        Raises:
+            NotFound: No snapshot has this id.
+            WrongState: It never finished. Abort it instead.
+        """
+        return retirement.invalidate(self, snapshot_id, reason)
 
-    def __iter__(self) -> Watch:
-        return self
-
-    def __next__(self) -> Snapshot:
-        snapshot: Snapshot | None = self._driver.run(self._core.next())
-        if snapshot is None:
-            raise StopIteration
-        return snapshot
-
-    def __enter__(self) -> Watch:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-
-class Client(BaseClient):
-    """A job's connection to the registry. Threads may share it, and it can be pickled."""
-
-    register = blocking(Operations.register)
-    register_many = blocking(Operations.register_many)
-    finalize = blocking(Operations.finalize)
-    lookup = blocking(Operations.lookup)
-    lookup_many = blocking(Operations.lookup_many)
-    get_snapshot = blocking(Operations.get_snapshot)
-    list_snapshots = _paged(Operations.list_snapshots)
-    claim = _opening(Operations.claim, Claim)
-    reuse = blocking(Operations.reuse)
-    abort = blocking(Operations.abort)
-    invalidate = blocking(Operations.invalidate)
-    delete = blocking(Operations.delete)
-    watch = _opening(Operations.watch, Watch)
-    put_handles = blocking(Operations.put_handles)
-    list_handles = _paged(Operations.list_handles)
-    report_memory = blocking(Operations.report_memory)
-    get_run = blocking(Operations.get_run)
-    list_runs = _paged(Operations.list_runs)
-    materialize = blocking(materialize)
-    materialize_many = blocking(materialize_many)
-    close = blocking(Operations.close)
-
-    def _open(self, settings: Settings) -> None:
-        self._core = Operations(settings)
-        self._driver = self._core.driver
-
-    def __enter__(self) -> Client:
+    def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -1,11 +1,6 @@
 """What snapreg raises. The server raises the same classes, and `reason` carries them over gRPC."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from snapreg.v1.resources_pb2 import Snapshot
+from snapreg.v1.resources_pb2 import Snapshot
 
 REASON_TRAILER = "snapreg-reason"
 
@@ -17,72 +12,88 @@ class Error(Exception):
     code = "INTERNAL"  # the name of its gRPC status code
 
 
-class InvalidArgument(Error, ValueError):
+class UsageError(Error):
+    """The call itself is wrong. Change the program."""
+
+
+class RegistryError(Error):
+    """The registry answered, and refused. The same call would be refused again."""
+
+
+class TransientError(Error):
+    """Time ran out. The same call may work later."""
+
+
+class DataError(Error):
+    """A dataset cannot be keyed, stored or trusted."""
+
+
+class InvalidArgument(UsageError, ValueError):
     """A value is missing, malformed or past a limit. Nothing was changed."""
 
     reason = code = "INVALID_ARGUMENT"
 
 
-class NotFound(Error, LookupError):
+class NotFound(RegistryError, LookupError):
     """The registry has no such snapshot or run."""
 
     reason = code = "NOT_FOUND"
 
 
-class AlreadyExists(Error):
+class AlreadyExists(RegistryError):
     """A chosen id belongs to something else."""
 
     reason = code = "ALREADY_EXISTS"
 
 
-class WrongState(Error):
+class WrongState(RegistryError):
     """The snapshot's state does not allow this."""
 
     reason = "WRONG_STATE"
     code = "FAILED_PRECONDITION"
 
 
-class LeaseLost(Error):
+class LeaseLost(RegistryError):
     """The claim was taken over or aborted, so its work cannot be finalized."""
 
     reason = "LEASE_LOST"
     code = "FAILED_PRECONDITION"
 
 
-class InUse(Error):
+class InUse(RegistryError):
     """A snapshot cannot be deleted while it is being written or read."""
 
     reason = "IN_USE"
     code = "FAILED_PRECONDITION"
 
 
-class ExecutionEnded(Error):
+class ExecutionEnded(RegistryError):
     """The execution has ended or is unknown. The clients start another by themselves."""
 
     reason = "EXECUTION_ENDED"
     code = "FAILED_PRECONDITION"
 
 
-class HistoryGone(Error):
+class HistoryGone(RegistryError):
     """A watch cannot resume from its cursor. Start a new one, then list."""
 
     reason = "HISTORY_GONE"
     code = "OUT_OF_RANGE"
 
 
-class Unauthenticated(Error):
+class Unauthenticated(RegistryError):
     """The token is missing or wrong."""
 
     reason = code = "UNAUTHENTICATED"
 
 
-class PermissionDenied(Error):
+class PermissionDenied(RegistryError):
     """The token may only read."""
 
     reason = code = "PERMISSION_DENIED"
 
 
-class Unavailable(Error):
+class Unavailable(TransientError):
     """The registry or its database did not answer in time. Trying later may work."""
 
     reason = code = "UNAVAILABLE"
@@ -95,7 +106,7 @@ class Overloaded(Unavailable):
     code = "RESOURCE_EXHAUSTED"
 
 
-class Busy(Error):
+class Busy(TransientError):
     """A wait ran out while another job was still writing. `holder` is that job's snapshot."""
 
     reason = "BUSY"
@@ -105,42 +116,43 @@ class Busy(Error):
         self.holder = holder
 
 
-class Misuse(Error, RuntimeError):
+class Misuse(UsageError, RuntimeError):
     """A call that could only hang or fail, such as a claim nested in its own holder."""
 
     reason = "MISUSE"
 
 
-class Unhashable(Error):
+class Unhashable(DataError):
     """Something that decides a pipeline's data cannot be seen, so no safe key can be made."""
 
     reason = "UNHASHABLE"
 
 
-class InputsChanged(Error):
+class InputsChanged(DataError):
     """Input files changed between hashing and finalizing, so the data may not match its key."""
 
     reason = "INPUTS_CHANGED"
 
 
-class Unstorable(Error):
+class Unstorable(DataError):
     """A dataset is infinite, or its elements cannot be written to files."""
 
     reason = "UNSTORABLE"
 
 
-class Damaged(Error):
+class Damaged(DataError):
     """A snapshot's files are missing or are not what was written."""
 
     reason = "DAMAGED"
 
 
-class Diverged(Error):
+class Diverged(DataError):
     """Workers of one run hold different data for one graph hash."""
 
     reason = "DIVERGED"
 
 
 def for_reason(reason: str) -> type[Error]:
-    kinds: list[type[Error]] = [*Error.__subclasses__(), Overloaded]
-    return next((kind for kind in kinds if kind.reason == reason), Error)
+    """The class whose `reason` this is."""
+    kinds = (kind for kind in globals().values() if isinstance(kind, type))
+    return next((k for k in kinds if issubclass(k, Error) and k.reason == reason), Error)

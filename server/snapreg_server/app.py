@@ -1,12 +1,13 @@
 """Puts a server together, and takes it down in order."""
 
 import logging
+import resource
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snapreg._common.addresses import Address
+from snapreg._common.addresses import Address, Endpoint
 from snapreg._common.credentials import Certificates
 from snapreg_server import admission
 from snapreg_server.errors import SetupError
@@ -29,8 +30,8 @@ class Settings:
     """The flags of `serve`."""
 
     database: str = field(repr=False)  # it may hold a password
-    listen: Address
-    http: Address
+    listen: Endpoint
+    http: Address | None
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
@@ -43,7 +44,7 @@ class Settings:
         """Refuses settings that would leave a port open to the network."""
         certificates = Certificates(self.tls_client_ca, self.tls_cert, self.tls_key)
         security = Security(certificates, self.token_file)
-        for listen in (self.listen, self.http):
+        for listen in filter(None, [self.listen, self.http]):
             if security.protects(listen):
                 continue
             if not self.insecure:
@@ -58,9 +59,17 @@ class Settings:
 
 @dataclass(frozen=True)
 class Running:
-    address: Address
-    http_address: Address
+    address: Endpoint
+    http_address: Address | None
     registry: Registry
+    metrics: Metrics
+
+
+def allow_many_connections() -> None:
+    """Each job holds one, and the usual soft limit is 1,024 files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS may refuse its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @asynccontextmanager
@@ -83,11 +92,13 @@ async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         address = await stack.enter_async_context(
             rpc.serving(registry, service, settings.listen, security.certificates)
         )
-        site = Site(registry, security, metrics, settings.http)
-        http = await stack.enter_async_context(web.serving(site, settings.http, security.tls))
+        http = None
+        if settings.http:
+            site = Site(registry, security, metrics, settings.http)
+            http = await stack.enter_async_context(web.serving(site, settings.http, security.tls))
         # Last: starting extends every lease, which a server that keeps failing here must not do.
         await registry.start()
         log.info("started: gRPC %s, HTTP %s, security: %s", address, http, security)
         stack.callback(log.info, "stopping")
-        yield Running(address, http, registry)
+        yield Running(address, http, registry, metrics)
     log.info("stopped")

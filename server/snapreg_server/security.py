@@ -7,7 +7,7 @@ from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
-from snapreg._common.addresses import Address
+from snapreg._common.addresses import Endpoint
 from snapreg._common.credentials import TOKEN, TOKEN_RULE, Certificates
 from snapreg.errors import PermissionDenied, Unauthenticated
 from snapreg_server.errors import SetupError
@@ -31,7 +31,7 @@ class Security:
         }
         return ", ".join(name for name, used in measures.items() if used) or "none"
 
-    def protects(self, listen: Address) -> bool:
+    def protects(self, listen: Endpoint) -> bool:
         return listen.is_loopback or bool(self.tls and (self._roles or self.certificates.ca))
 
     def authorize(self, header: str, *, writes: bool) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import threading
 from pathlib import Path
 
 import pytest
@@ -109,5 +110,65 @@ def test_materialize_takes_plain_and_async_builds(run, tmp_path):
         paths = await registry.materialize_many({"a": plain, "b": awaited}, tmp_path / "root")
         assert [Path(path, "data").read_text() for path in paths.values()] == ["plain", "awaited"]
         assert await registry.materialize("b", tmp_path / "root", plain) == paths["b"]
+
+    run(main)
+
+
+def test_a_build_that_raises_stop_iteration_fails_and_frees_the_key(run, tmp_path):
+    async def main(registry):
+        getting = registry.materialize("key", tmp_path, lambda directory: next(iter([])))
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            await asyncio.wait_for(getting, 30)
+        assert [s.state async for s in registry.list_snapshots()] == [snapreg.ABANDONED]
+
+    run(main)
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_cancelling_a_build_frees_its_key_and_its_waiters_can_be_cancelled(
+    server, run, tmp_path, kind
+):
+    started, stop = threading.Event(), threading.Event()
+
+    def plain(directory):
+        started.set(), stop.wait()
+
+    async def awaited(directory):
+        snapreg.report_progress(7)
+        started.set()
+        await asyncio.sleep(3600)
+
+    async def main(registry):
+        build = plain if kind == "plain" else awaited
+        writer = asyncio.create_task(registry.materialize("key", tmp_path, build))
+        await until(started.is_set)
+        # More than asyncio's own pool has threads.
+        waiters = [
+            asyncio.create_task(registry.materialize("key", tmp_path, build)) for _ in range(40)
+        ]
+        await until(lambda: server.running.registry.signals.waiters().get("key") == 40)
+        if kind == "async":
+            blocking = server.client()
+            await until(lambda: next(blocking.list_snapshots()).writer.progress.elements == 7)
+        for task in (*waiters, writer):
+            task.cancel()
+        await asyncio.wait([writer, *waiters])
+        assert all(task.cancelled() for task in (writer, *waiters))
+        directory = await registry.materialize("key", tmp_path, lambda _: None, timeout=20)
+        assert directory.snapshot.state == snapreg.FINALIZED
+
+    try:
+        run(main)
+    finally:
+        stop.set()
+
+
+def test_an_async_build_cannot_wait_for_itself(run, tmp_path):
+    async def main(registry):
+        async def build(directory):
+            await registry.materialize("key", tmp_path, build)
+
+        with pytest.raises(snapreg.Misuse, match="itself"):
+            await registry.materialize("key", tmp_path, build)
 
     run(main)

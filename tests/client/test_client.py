@@ -5,10 +5,12 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import snapreg
+from snapreg.files import collection
 from tests.support.calls import done, record
 from tests.support.processes import eventually, free_port
 
@@ -167,10 +169,108 @@ def test_closing_releases_everything_and_ends_waits(server, registry):
 
 
 def test_copies_share_the_run_and_one_execution_of_their_own(registry):
+    def writing():
+        return [s.record.graph_hash for s in registry.list_snapshots(state="writing")]
+
     registry.claim("mine")
     copies = [pickle.loads(pickle.dumps(registry)) for _ in range(3)]
     for index, copy in enumerate(copies):
         copy.claim(f"copy{index}")
     assert len(registry.get_run("job").executions) == 2
     copies[0].close()
-    assert [s.record.graph_hash for s in registry.list_snapshots(state="writing")] == ["mine"]
+    assert writing() == ["copy2", "copy1", "mine"]
+    copies[1].close(), copies[2].close()
+    assert writing() == ["mine"]
+    assert (
+        registry.get_run("job").executions[0].state == snapreg.ExecutionState.EXECUTION_STATE_ENDED
+    )
+
+
+def test_each_copy_keeps_its_own_pins(registry, tmp_path):
+    first, second = (pickle.loads(pickle.dumps(registry)) for _ in range(2))
+    directories = [copy.materialize("both", tmp_path, write_part) for copy in (first, second)]
+    gone = first.materialize("first alone", tmp_path, write_part)
+    first.close()
+    collection.collect(registry, collection.plan(registry, tmp_path, max_size=0))
+    assert Path(directories[1], "part").exists() and not Path(gone).exists()
+    assert second.lookup("both")
+    with pytest.raises(snapreg.Misuse, match="closed"):
+        first.lookup("both")
+    second.close()
+
+
+def write_part(directory):
+    Path(directory, "part").write_text("data")
+
+
+def test_a_directory_is_a_string_that_knows_its_snapshot_and_drops_its_pin(registry, tmp_path):
+    def pinned():
+        return [snapshot.id for snapshot in registry.list_snapshots(pinned=True)]
+
+    built, reused = (registry.materialize("key", tmp_path, write_part) for _ in range(2))
+    assert isinstance(built, str) and built == reused == built.snapshot.uri
+    assert reused.snapshot.state == snapreg.FINALIZED
+    copy = pickle.loads(pickle.dumps(built))
+    assert (copy, copy.snapshot) == (built, built.snapshot)
+    copy.release(), built.release(), built.release()
+    assert pinned() == [built.snapshot.id]
+    reused.release()
+    assert pinned() == []
+    assert registry.materialize("key", tmp_path, write_part) == built and pinned()
+
+
+def test_a_release_that_missed_the_server_does_not_undo_a_later_pin(server, tmp_path):
+    registry = server.client(lease_ttl=600)
+    directory = registry.materialize("key", tmp_path, write_part)
+    server.stop()
+    directory.release()
+    server.start()
+    registry.materialize("key", tmp_path, write_part)
+    with registry.claim("other"):
+        pass  # leaving it sends all that is still to be sent
+    assert registry.get_snapshot(directory.snapshot.id).pinned_by
+
+
+@pytest.mark.parametrize("finalizes", [True, False])
+def test_a_lost_key_can_be_claimed_again(server, finalizes):
+    registry = server.client(lease_ttl=600)
+    claim = registry.claim("h")
+    registry.abort(claim.snapshot.id)
+    if finalizes:
+        with pytest.raises(snapreg.LeaseLost, match="again"):
+            claim.finalize()
+    assert registry.claim("h").granted and claim.lost
+
+
+def test_clients_share_one_thread_and_dropped_ones_keep_only_what_is_held(server, registry, job):
+    code = """
+        import sys, threading, time, snapreg
+        for number in range(20):
+            with snapreg.Client(sys.argv[1], run_id="many", lease_ttl=3).claim(f"k{number}") as c:
+                if number == 0:
+                    c.finalize()
+        del c
+        print("dropped"), input()
+        print(min(time.sleep(0.05) or threading.active_count() for _ in range(20)))
+    """
+
+    def live():
+        states = [execution.state for execution in registry.get_run("many").executions]
+        return states.count(snapreg.ExecutionState.EXECUTION_STATE_LIVE)
+
+    many = job(code, server.address)
+    assert many.hear() == "dropped"
+    eventually(lambda: live() == 1)
+    assert len(list(registry.list_snapshots(pinned=True))) == 1
+    many.say()
+    assert many.finish() == ["2"]
+
+
+def test_errors_fall_under_four_bases(database):
+    bases = snapreg.UsageError, snapreg.RegistryError, snapreg.TransientError, snapreg.DataError
+    kinds = [kind for kind in vars(snapreg.errors).values() if isinstance(kind, type)]
+    kinds = {kind for kind in kinds if issubclass(kind, snapreg.Error)} - {snapreg.Error, *bases}
+    for kind in kinds:
+        assert sum(issubclass(kind, base) for base in bases) == 1
+        assert snapreg.errors.for_reason(kind.reason) is kind
+    assert snapreg.Overloaded in kinds and snapreg.errors.for_reason("NEW") is snapreg.Error

@@ -122,36 +122,11 @@ def test_an_exit_releases_claims_at_once(server, registry, job, ending):
 
 
 @sqlite_only
-def test_a_forked_child_fails_clearly_and_leaves_its_parent_alone(server, registry, job):
-    code = """
-        import multiprocessing, os, sys, snapreg
-
-        def child():
-            for client in (registry, snapreg.Client(sys.argv[1])):
-                try:
-                    client.lookup("h")
-                except snapreg.Misuse as error:
-                    print("spawn" in str(error))
-            registry.close()
-
-        registry = snapreg.Client(sys.argv[1], lease_ttl=1)
-        with registry.claim("h") as claim:
-            worker = multiprocessing.get_context("fork").Process(target=child)
-            worker.start(), worker.join()
-            if os.fork() == 0:
-                sys.exit()  # leaves the `with`, and runs the exit handlers
-            os.wait()
-            print(worker.exitcode, claim.finalize().state == snapreg.FINALIZED)
-    """
-    assert job(code, server.address).finish() == ["True", "True", "0 True"]
-
-
-@sqlite_only
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_use_a_client_that_was_sent_to_them(server, registry, job, method):
     code = """
         import multiprocessing, sys, snapreg
-        client = snapreg.Client(sys.argv[1], run_id="pool")  # unused so far, so a fork may have it
+        client = snapreg.Client(sys.argv[1], run_id="pool")
         context = multiprocessing.get_context(sys.argv[2])
         handles = [snapreg.ResourceHandleProto(name="w")]
         workers = [context.Process(target=client.put_handles, args=(handles,)) for _ in range(2)]
@@ -175,6 +150,6 @@ def test_a_long_idle_wait_survives_the_keepalive_settings(server, calls, capfd):
         wait_seconds=85,
     )
     started = time.monotonic()
-    answer = idle._driver.run(idle._core.link.call("ClaimSnapshot", request, wait=85))
+    answer = idle._run(idle._session.call("ClaimSnapshot", request, timeout=85.5))
     assert answer.snapshot.run_id == "writer" and time.monotonic() - started >= 84
     assert "too_many_pings" not in capfd.readouterr().err

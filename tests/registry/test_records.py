@@ -189,7 +189,7 @@ def test_a_repeated_request_id_gets_the_first_answer(registry, calls):
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_which_states_allow_what(registry):
     def make(state):
-        snapshot = registry.register(record(snapreg._rpc.link.new_id()))
+        snapshot = registry.register(record(snapreg._rpc.retries.new_id()))
         steps = {
             "WRITING": [],
             "FINALIZED": ["finalize"],

@@ -246,6 +246,8 @@ def test_random_requests_and_damaged_copies(twins):
     @rounds
     @given(st.randoms(use_true_random=True), st.lists(st.text(), min_size=3, max_size=9))
     def one_round(random, texts):
+        fresh = f"key {random.random()}"  # so that there is always a claim to finalize
+        twins.call("ClaimSnapshot", execution_id="e", claim_id=fresh, graph_hash=fresh)
         for method in METHODS:
             maker = Maker(random, texts)
             request = maker.fill(getattr(rpc, f"{method}Request")())

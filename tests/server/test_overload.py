@@ -11,7 +11,7 @@ import pytest
 import snapreg
 import snapreg.aio
 from snapreg._common import limits
-from snapreg._rpc.channels import translated
+from snapreg._rpc.statuses import translated
 from snapreg.errors import InvalidArgument, Overloaded
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server import admission

@@ -56,7 +56,7 @@ class Cluster:
 
     def any(self, **options):
         """A client of all the replicas, which tries the first one first."""
-        with mock.patch("snapreg._rpc.link.random.randrange", return_value=0):
+        with mock.patch("snapreg._rpc.retries.random.randrange", return_value=0):
             return self.clients.enter_context(snapreg.Client(self.address, **options))
 
     @contextmanager

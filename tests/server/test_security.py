@@ -352,7 +352,7 @@ def test_secrets_reach_no_log_error_or_repr(token_file, caplog):
         page = get(server, "/%0Aforged%1B", authorization=f"Bearer {WRITE}x")
     assert "refused 'LookupByGraphHash' from ipv4:127.0.0.1" in caplog.text
     assert r"refused '/\nforged\x1b' from 127.0.0.1" in caplog.text
-    shown = [caplog.text, page.text, wrong.value, denied.value, client, client._core.settings]
+    shown = [caplog.text, page.text, wrong.value, denied.value, client, client._session.settings]
 
     database = f"postgresql://snapreg:{WRITE}@127.0.0.1:{free_port()}/none?sslpassword={WRITE}"
     shown.append(Settings(database, LOOPBACK, LOOPBACK))

@@ -5,6 +5,7 @@ from google.protobuf import descriptor_pb2
 
 import snapreg
 from tests.support import needs
+from tests.support.processes import free_port
 
 tf = needs.package("tensorflow")
 
@@ -105,3 +106,16 @@ def test_the_keras_callback_reports_handles_and_memory(server, caplog):
     server.stop()  # training goes on without it
     model.fit(data, callbacks=[snapreg.tf.Reporter(registry)], verbose=0)
     assert "could not report" in caplog.text
+
+
+def test_training_does_not_wait_for_a_registry_that_is_down(job):
+    """The job would outlast this test if `fit`, or its exit, waited for the client's timeout."""
+    code = """
+        import sys, tensorflow as tf, snapreg, snapreg.tf
+        reporter = snapreg.tf.Reporter(snapreg.Client(sys.argv[1], timeout=3600))
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(tf.ones([8, 2]), tf.ones([8]), callbacks=[reporter], verbose=0)
+        print("trained")
+    """
+    assert job(code, f"127.0.0.1:{free_port()}").finish() == ["trained"]

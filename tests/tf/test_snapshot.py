@@ -14,7 +14,7 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 import snapreg.tf
-from snapreg import _default as clients
+from snapreg._rpc import default
 from tests.tf.pipelines import elements, random_pipeline
 
 Dataset = tf.data.Dataset
@@ -231,7 +231,7 @@ def test_the_workers_of_a_cluster_share_a_run_by_default(database, monkeypatch):
     def run_of(index):
         config = {"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": index}}
         monkeypatch.setenv("TF_CONFIG", json.dumps(config))
-        return clients._default.__wrapped__().run_id
+        return snapreg.Client(run_id=default._run_id()).run_id
 
     assert run_of(0) == run_of(1)
     monkeypatch.setenv("SNAPREG_RUN_ID", "chosen")

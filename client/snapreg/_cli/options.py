@@ -36,7 +36,7 @@ def command(name: str | None = None) -> Callable[[Function], click.Command]:
                 function(registry, **options)
 
         made = click.command(name)(connected)
-        where = f"The registry. Default: $SNAPREG_ADDRESS, or {DEFAULT_ADDRESS}."
+        where = f"The registry, or `local`. Default: $SNAPREG_ADDRESS, or {DEFAULT_ADDRESS}."
         made.params += [
             click.Option(["--address"], metavar="HOST:PORT", help=where),
             click.Option(["--json", "as_json"], is_flag=True, help="Print JSON, for scripts."),

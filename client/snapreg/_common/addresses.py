@@ -1,4 +1,4 @@
-"""HOST:PORT addresses, as both clients and servers read them."""
+"""Addresses, as both clients and servers read them."""
 
 import ipaddress
 from typing import NamedTuple
@@ -35,3 +35,17 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class UnixSocket(NamedTuple):
+    path: str
+
+    @property
+    def is_loopback(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"unix:{self.path}"
+
+
+Endpoint = Address | UnixSocket

@@ -1,56 +1,45 @@
-"""`materialize`: one job builds a dataset's files, and the others reuse them."""
+"""`materialize`: datasets whose key and build the caller brings."""
 
 from collections.abc import Callable, Mapping
 
 from snapreg._common.misses import PART_LABEL
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.gathering import OnUnavailable, gather
-from snapreg._rpc.operations import Operations
-from snapreg._rpc.steps import Plan
+from snapreg._datasets.directory import Directory
+from snapreg._datasets.getting import OnUnavailable, get_all
+from snapreg._rpc.client import RegistryClient
 from snapreg._storage.paths import StrPath
 from snapreg._storage.roots import open_root
 
 
-def materialize(
-    ops: Operations,
+def one(
+    registry: RegistryClient,
     key: str,
     root: StrPath,
     build: Callable[[str], object],
-    *,
-    name: str = "",
-    labels: Mapping[str, str] | None = None,
-    timeout: float | None = None,
-    on_unavailable: OnUnavailable = "raise",
-) -> Plan[str]:
-    """The directory that holds `key`'s files. Of the jobs that ask, one runs `build(directory)`.
-
-    `root` is a path or an fsspec URL. `timeout` bounds the wait for other jobs, not the build.
-    With `on_unavailable="compute"`, a job that cannot reach the registry builds its own copy.
-    """
-    where = open_root(root)
+    name: str,
+    labels: Mapping[str, str] | None,
+    timeout: float | None,
+    on_unavailable: OnUnavailable,
+) -> Directory:
     recipe = Recipe(key, build, name, labels or {})
-    (snapshot,) = yield from gather(ops, where, [recipe], timeout, on_unavailable)
-    return where.locate(snapshot.path)
+    return get_all(registry, open_root(root), [recipe], timeout, on_unavailable)[0]
 
 
-def materialize_many(
-    ops: Operations,
+def many(
+    registry: RegistryClient,
     builds: Mapping[str, Callable[[str], object]],
     root: StrPath,
-    *,
-    name: str = "",
-    labels: Mapping[str, str] | None = None,
-    timeout: float | None = None,
-    on_unavailable: OnUnavailable = "raise",
-) -> Plan[dict[str, str]]:
-    """`materialize` for each key. Jobs divide the missing keys among themselves."""
-    where = open_root(root)
+    name: str,
+    labels: Mapping[str, str] | None,
+    timeout: float | None,
+    on_unavailable: OnUnavailable,
+) -> dict[str, Directory]:
     recipes = [
         Recipe(key, build, name, with_part_label(labels, index))
         for index, (key, build) in enumerate(builds.items())
     ]
-    snapshots = yield from gather(ops, where, recipes, timeout, on_unavailable)
-    return {key: where.locate(s.path) for key, s in zip(builds, snapshots, strict=True)}
+    directories = get_all(registry, open_root(root), recipes, timeout, on_unavailable)
+    return dict(zip(builds, directories, strict=True))
 
 
 def with_part_label(labels: Mapping[str, str] | None, index: int) -> dict[str, str]:

@@ -3,9 +3,8 @@
 import socket
 import time
 
-from snapreg._datasets import layout
-from snapreg._rpc.operations import Operations
-from snapreg._rpc.steps import Plan, Sleep, work
+from snapreg._datasets import layout, retirement
+from snapreg._rpc.client import RegistryClient
 from snapreg._storage.roots import Root
 from snapreg.errors import Damaged, Error, NotFound
 from snapreg.v1.resources_pb2 import Snapshot
@@ -32,30 +31,30 @@ def grace_left(snapshot: Snapshot, now: float) -> float:
     return max(0, (SAME_HOST_GRACE_SECONDS if here else GRACE_SECONDS) - age)
 
 
-def checked(ops: Operations, root: Root, snapshot: Snapshot) -> Plan[str | None]:
+def checked(registry: RegistryClient, root: Root, snapshot: Snapshot) -> str | None:
     """Invalidates a snapshot that has just been pinned if it is damaged, and says how it is."""
     if not snapshot.path:
         raise Error(f"snapshot {snapshot.id} was registered with no path under {root.uri}")
     # Pinning has just set `used_at`, so that is the time by the server's clock.
-    patience = time.monotonic() + grace_left(snapshot, snapshot.used_at / 1e6)
-    while (problem := (yield from work(damage, root, snapshot))) and time.monotonic() < patience:
-        yield Sleep(0.25)
+    deadline = time.monotonic() + grace_left(snapshot, snapshot.used_at / 1e6)
+    while (problem := (damage(root, snapshot))) and time.monotonic() < deadline:
+        time.sleep(0.25)
     if problem is None:
-        yield from work(layout.mark, root, snapshot)  # its writer may have died before marking it
-    elif (yield from work(root.volume)) != snapshot.volume:
+        layout.mark(root, snapshot)  # its writer may have died before marking it
+    elif (root.volume()) != snapshot.volume:
         raise Damaged(f"{root.uri} was emptied or unmounted while this job was using it")
     else:
-        yield from work(layout.unmark, snapshot, root)
-        yield from ops.invalidate(snapshot.id, problem[:250])
+        layout.unmark(snapshot, root)
+        retirement.invalidate(registry, snapshot.id, problem[:250])
     return problem
 
 
-def existing(ops: Operations, root: Root, graph_hash: str) -> Plan[Snapshot]:
+def existing(registry: RegistryClient, root: Root, graph_hash: str) -> Snapshot:
     """Pins and checks a snapshot that this job could not rebuild."""
-    volume = yield from work(root.volume)
+    volume = root.volume()
     if volume is None:
         raise NotFound(f"{root.uri} holds no snapshots")
-    snapshot = yield from ops.reuse(graph_hash, volume=volume, files=True)
-    if problem := (yield from checked(ops, root, snapshot)):
+    snapshot = registry.reuse(graph_hash, volume=volume, files=True)
+    if problem := (checked(registry, root, snapshot)):
         raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
     return snapshot

@@ -1,1 +1,1 @@
-"""What both clients do, written once as plans: generators that ask a driver for their I/O."""
+"""Talking to the registry: transport, retries, the lease and claims. It knows nothing of files."""

@@ -1,28 +1,19 @@
 """The parts of a client, a claim and a watch that do no I/O, and so serve both clients."""
 
-from __future__ import annotations
-
-from typing import Any, Generic, TypeVar
+import os
+from typing import Any, TypeVar
 
 from snapreg._common import limits
 from snapreg._rpc.claims import Attempt
-from snapreg._rpc.operations import Operations
-from snapreg._rpc.settings import File, Settings, resolve_tls
+from snapreg._rpc.session import Session
+from snapreg._rpc.settings import Settings, resolve_tls
 from snapreg._rpc.streams import Changes
 from snapreg.v1.resources_pb2 import Cursor, Snapshot
 
-Core = TypeVar("Core")
+C = TypeVar("C", bound="BaseClient")
 
 
-class Face(Generic[Core]):
-    """A public object: `_core` has the plans, and `_driver` runs them."""
-
-    def __init__(self, core: Core, driver: Any) -> None:
-        self._core = core
-        self._driver = driver
-
-
-class BaseClient(Face[Operations]):
+class BaseClient:
     def __init__(
         self,
         address: str | None = None,
@@ -32,91 +23,114 @@ class BaseClient(Face[Operations]):
         token: str | None = None,
         timeout: float = 30,
         tls: bool | None = None,
-        ca_cert: File | None = None,
-        client_cert: File | None = None,
-        client_key: File | None = None,
+        ca_cert: str | os.PathLike[str] | None = None,
+        client_cert: str | os.PathLike[str] | None = None,
+        client_key: str | os.PathLike[str] | None = None,
         cleartext_token: bool | None = None,
     ) -> None:
-        """Connects on first use.
+        """Checks the settings. The client connects on first use.
 
-        `address` is HOST:PORT, or several of them with commas between. `timeout` bounds each call,
-        retries included.
+        Except for `lease_ttl` and `timeout`, each default comes from a variable of the same name,
+        such as SNAPREG_RUN_ID.
 
-        Naming a PEM file turns TLS on; `tls=True` alone trusts the public authorities. Without TLS
-        a token goes only to loopback, unless `cleartext_token` is set.
+        Args:
+            address: HOST:PORT, or several replicas with commas between. `local` starts or joins
+                this user's own server on this machine. The default is 127.0.0.1:7070.
+            run_id: The run that this process belongs to. The default is a new one.
+            lease_ttl: Seconds of silence after which its claims may be taken over.
+            token: A token from the server's token file.
+            timeout: Seconds for each call, retries included.
+            tls: Use TLS, and trust the public authorities. Naming any file below turns it on too.
+            ca_cert: The PEM file of the authority that signed the server's certificate.
+            client_cert: The PEM file of this client's certificate.
+            client_key: The PEM file of that certificate's key.
+            cleartext_token: Send the token beyond loopback even without TLS.
 
-        Except for `lease_ttl` and `timeout`, a variable such as SNAPREG_RUN_ID gives each default.
+        Raises:
+            InvalidArgument: A setting is malformed, or a file cannot be read.
         """
-        self._open(
-            Settings.resolve(
-                address,
-                run_id=run_id,
-                lease_ttl=lease_ttl,
-                token=token,
-                timeout=timeout,
-                tls=resolve_tls(tls, ca_cert, client_cert, client_key),
-                cleartext_token=cleartext_token,
-            )
+        settings = Settings.resolve(
+            address,
+            run_id=run_id,
+            lease_ttl=lease_ttl,
+            token=token,
+            timeout=timeout,
+            tls=resolve_tls(tls, ca_cert, client_cert, client_key),
+            cleartext_token=cleartext_token,
         )
+        self._open(Session(settings))
 
-    def _open(self, settings: Settings) -> None:
-        raise NotImplementedError
+    @classmethod
+    def _on(cls: type[C], session: Session) -> C:
+        """Another face of the same client."""
+        client = cls.__new__(cls)
+        client._open(session)
+        return client
+
+    def _open(self, session: Session) -> None:
+        self._session = session
 
     @property
     def address(self) -> str:
-        return self._core.settings.address
+        """The registry's address, as the client was given it."""
+        return self._session.settings.address
 
     @property
     def run_id(self) -> str:
-        return self._core.settings.run_id
+        """The run that this client's snapshots and handles belong to."""
+        return self._session.settings.run_id
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r}, run_id={self.run_id!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the same run, and an execution of its own."""
-        return _unpickle, (type(self), self._core.settings)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"settings": self._session.settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has the same run, and claims and pins of its own."""
+        self._open(Session(state["settings"], is_copy=True))
 
 
-_unpickled: dict[Settings, BaseClient] = {}
+class BaseClaim:
+    _attempt: Attempt
 
-
-def _unpickle(kind: type[BaseClient], settings: Settings) -> BaseClient:
-    # A pool sends the client along with every task; each must not cost a lease and a thread.
-    client = _unpickled.get(settings)
-    if client is None or client._core.link.closed:
-        client = _unpickled[settings] = kind.__new__(kind)
-        client._open(settings)
-    return client
-
-
-class BaseClaim(Face[Attempt]):
     @property
     def granted(self) -> bool:
         """This job is the writer. If not, `snapshot` is finalized and pinned."""
-        return self._core.granted
+        return self._attempt.granted
 
     @property
     def snapshot(self) -> Snapshot:
         """After `finalize`, the key's finalized snapshot, even if another job finished first."""
-        return self._core.snapshot
+        return self._attempt.snapshot
 
     @property
     def lost(self) -> bool:
         """A heartbeat has learnt that the claim was taken over or aborted."""
-        return self._core.lost
+        return self._attempt.lost
 
     def report_progress(self, elements: int, *, total: int = 0, bytes: int = 0) -> None:
-        """Lets waiters see how far the write is. Raises LeaseLost once the claim is `lost`."""
-        self._core.report_progress(elements, total=total, bytes=bytes)
+        """Lets waiting jobs see how far the write is. It does not block.
+
+        Args:
+            elements: How many are written.
+            total: How many there will be, if that is known.
+            bytes: How much is written.
+
+        Raises:
+            LeaseLost: The claim is `lost`, so the rest of the work would be wasted.
+        """
+        self._attempt.report_progress(elements, total=total, bytes=bytes)
 
 
-class BaseWatch(Face[Changes]):
+class BaseWatch:
+    _changes: Changes
+
     @property
     def cursor(self) -> Cursor:
         """Pass it to `watch` to carry on after the last snapshot received."""
-        return self._core.cursor
+        return self._changes.cursor
 
     def close(self) -> None:
         """Ends the iteration, from any thread or task."""
-        self._core.close()
+        self._changes.close()

@@ -1,21 +1,23 @@
 """This process's lease: its claims, its pins, and the heartbeat that keeps them."""
 
 import logging
+import math
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
 from snapreg._common import limits
-from snapreg._rpc.channels import forked
-from snapreg._rpc.driver import Driver
-from snapreg._rpc.link import Link, new_id
+from snapreg._rpc import timers
+from snapreg._rpc.pins import Pins
+from snapreg._rpc.retries import Retrier, new_id
 from snapreg._rpc.steps import Plan
+from snapreg._rpc.transport import Transport
 from snapreg.errors import Error, ExecutionEnded, Misuse, Unavailable
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Progress
@@ -26,7 +28,7 @@ log = logging.getLogger("snapreg")
 
 _PROGRESS_SECONDS = 1.0
 # Tidying up must not hang on a dead server. If it fails, the lease runs out instead.
-_BRIEF_PATIENCE = 2.0
+_CLEANUP_TIMEOUT = 2.0
 
 
 @dataclass
@@ -40,33 +42,38 @@ class Hold:
 
 
 class Execution:
-    """Started on first need. Its heartbeat has a thread, so a busy job or loop cannot starve it."""
+    """Started on first need. Timer threads send its heartbeats, so a busy loop cannot starve it."""
 
-    def __init__(self, link: Link, driver: Driver) -> None:
-        self._link = link
-        self._driver = driver
+    def __init__(
+        self, retrier: Retrier, transport: Transport, is_dropped: Callable[[], bool]
+    ) -> None:
+        """`is_dropped` says that no client can use it again."""
+        self.id = ""
+        self.pid = os.getpid()
+        self.ended = False
+        self.has_handles = False
+        self._retrier = retrier
+        self._transport = transport
+        self._is_dropped = is_dropped
         self._lock = threading.RLock()  # never held across a step
-        self._id = ""
         self._started = False
         self._epoch = ""
         self._holds: dict[str, Hold] = {}
         self._given_up: dict[str, str] = {}  # claim id to reason, until acknowledged
-        self._released: set[str] = set()  # claims once held, which a restore could bring back
-        self._pins: set[str] = set()
-        self._missing_pins: set[str] = set()
-        self._news = False  # progress that the server has not been told of
-        self._wake = threading.Event()
-        self._ended = False
-        self._heartbeat: threading.Thread | None = None
+        self._once_held: set[str] = set()  # claims that a restore could bring back
+        self._pins = Pins()
+        self._due = math.inf  # of the next heartbeat
+        self._timer: timers.Timer | None = None  # None while a timer's heartbeat is under way
+        self._at_exit: Callable[[], object] | None = None
 
     def within(self, plan: Callable[[str], Plan[T]]) -> Plan[T]:
         """Runs a plan with an open execution's id, starting another if that one has ended."""
         while True:
-            if self._ended:
+            if self.ended:
                 raise Misuse("this client is closed")
             with self._lock:
                 # Threads that race to start it send the same id, and so get one execution.
-                execution_id = self._id = self._id or new_id()
+                execution_id = self.id = self.id or new_id()
                 started = self._started
             try:
                 if not started:
@@ -85,122 +92,157 @@ class Execution:
 
     def report(self, hold: Hold, progress: Progress) -> None:
         hold.progress = progress
-        self._news = True
+        self._beat_within(_PROGRESS_SECONDS)
 
-    def pinned(self, snapshot_id: str, claim_id: str) -> None:
-        """Notes that a claim ended well, with a pin."""
+    def end_claim(self, claim_id: str, *, lost: bool = False) -> None:
+        """Notes that the server has ended it."""
         with self._lock:
-            self._release(claim_id)
-            self._pins.add(snapshot_id)
-
-    def pin_later(self, snapshot_id: str) -> None:
-        """Has the next heartbeat that gets through pin it."""
-        with self._lock:
-            self._pins.add(snapshot_id)
-            self._missing_pins.add(snapshot_id)
+            if hold := self._holds.pop(claim_id, None):
+                hold.lost = lost
+                self._once_held.add(claim_id)
 
     def give_up(self, claim_id: str, reason: str) -> None:
         """Needs no I/O, so it is safe anywhere; heartbeats carry it until it is acknowledged."""
         text = reason.replace("\0", " ").encode(errors="replace")[: limits.TEXT_BYTES]
         with self._lock:
-            self._release(claim_id)
+            self.end_claim(claim_id)
             self._given_up[claim_id] = text.decode(errors="ignore")
-        self._wake.set()
+        self._beat_within(0)
 
-    def _release(self, claim_id: str) -> None:
-        if self._holds.pop(claim_id, None):
-            self._released.add(claim_id)
+    def pin(self, snapshot_id: str, *, on_server: bool) -> None:
+        """Adds a user. If the server lacks the pin, the next heartbeat to get through sets it."""
+        with self._lock:
+            self._pins.users[snapshot_id] += 1
+            if not on_server:
+                self._pins.missing.add(snapshot_id)
+                self._beat_within(0)
+
+    def unpin(self, users: Mapping[str, int]) -> None:
+        with self._lock:
+            self._pins.drop(users, self.id)
+
+    @property
+    def answered_releases(self) -> int:
+        return self._pins.answered_releases
+
+    def released_since(self, snapshot_id: str, answered_releases: int) -> bool:
+        return self._pins.released_since(snapshot_id, answered_releases)
+
+    def send_releases(self, timeout: float | None = None) -> Plan[None]:
+        for request in list(self._pins.releases):
+            yield from self._retrier.call("ReleasePins", request, timeout=timeout)
+            with self._lock:
+                self._pins.answered(request)
 
     def flush(self) -> Plan[None]:
-        """Tries a heartbeat now, to tell of claims given up and to learn of those lost."""
+        """Tries a heartbeat now, to tell of what was given up and to learn of claims lost."""
         with suppress(Error):
-            yield from self._beat(_BRIEF_PATIENCE)
+            yield from self._beat(_CLEANUP_TIMEOUT)
 
     def end(self) -> Plan[None]:
-        if self._ended or forked():
-            return
-        self._ended = True
-        self._wake.set()
-        if self._heartbeat:
-            self._at_exit.cancel()
-            request = rpc.EndExecutionRequest(execution_id=self._id or new_id())
+        with self._lock:
+            if self.ended:
+                return
+            self.ended = True
+            if self._timer:
+                self._timer.cancel()
+        if self._at_exit:
+            self._at_exit.cancel()  # type: ignore[attr-defined]
+            request = rpc.EndExecutionRequest(execution_id=self.id or new_id())
             with suppress(Error):
-                yield from self._link.call("EndExecution", request, patience=_BRIEF_PATIENCE)
+                yield from self._retrier.call("EndExecution", request, timeout=_CLEANUP_TIMEOUT)
 
     def _start(self, execution_id: str) -> Plan[None]:
-        settings = self._link.settings
+        settings = self._retrier.settings
         request = rpc.StartExecutionRequest(
             execution_id=execution_id,
             run_id=settings.run_id,
             host=socket.gethostname(),
-            pid=os.getpid(),
+            pid=self.pid,
             lease_seconds=settings.lease_ttl,
         )
-        response = yield from self._link.call("StartExecution", request)
+        response = yield from self._retrier.call("StartExecution", request)
         with self._lock:
-            if self._id == execution_id and not self._started:
+            if self.id == execution_id and not self._started:
                 self._started, self._epoch = True, response.epoch
-            if self._heartbeat is None:
-                # Unlike atexit, this also runs in multiprocessing's children, and never in a fork.
+            if self._at_exit is None:
+                # Unlike atexit, this also runs in multiprocessing's children, and only in the
+                # process that registered it.
                 from multiprocessing.util import Finalize
 
-                self._at_exit = Finalize(None, lambda: self._driver.run(self.end()), exitpriority=0)
-                self._heartbeat = threading.Thread(
-                    target=self._keep_beating, name="snapreg-heartbeat", daemon=True
-                )
-                self._heartbeat.start()
+                self._at_exit = Finalize(None, self._shut_down, exitpriority=0)
+                self._due = time.monotonic() + settings.lease_ttl / 3
+                self._set_timer()
+
+    def _shut_down(self) -> None:
+        self._transport.run(self.end())
 
     def _forget(self, execution_id: str) -> None:
         with self._lock:
-            if self._id == execution_id:
-                self._id, self._started = "", False
-                for hold in self._holds.values():
-                    hold.lost = True
-                self._missing_pins = set(self._pins)
-        self._wake.set()
+            if self.id == execution_id:
+                self.id, self._started = "", False
+                for claim_id in list(self._holds):
+                    self.end_claim(claim_id, lost=True)
+                self._pins.missing = set(self._pins.users)
+        self._beat_within(0)
 
-    def _beat(self, patience: float) -> Plan[None]:
+    def _beat(self, timeout: float) -> Plan[None]:
         def attempt(execution_id: str) -> Plan[None]:
             request = rpc.HeartbeatRequest(execution_id=execution_id)
             with self._lock:
-                self._news = False
                 for claim_id, hold in islice(self._holds.items(), limits.BATCH):
                     request.held.add(claim_id=claim_id, progress=hold.progress)
                 for claim_id, reason in islice(self._given_up.items(), limits.BATCH):
                     request.given_up.add(claim_id=claim_id, reason=reason)
-                request.pin_snapshot_ids.extend(islice(self._missing_pins, limits.BATCH))
-            response = yield from self._link.call("Heartbeat", request, patience=patience)
+                request.pin_snapshot_ids.extend(islice(self._pins.missing, limits.BATCH))
+            response = yield from self._retrier.call("Heartbeat", request, timeout=timeout)
             with self._lock:
-                if self._id == execution_id:
+                if self.id == execution_id:
                     self._acknowledged(request, response)
 
-        return self.within(attempt)
+        yield from self.within(attempt)
+        yield from self.send_releases(timeout)
+        if self._given_up or self._pins.missing:
+            self._beat_within(0)
 
     def _acknowledged(self, request: rpc.HeartbeatRequest, response: rpc.HeartbeatResponse) -> None:
         for given_up in request.given_up:
             self._given_up.pop(given_up.claim_id, None)
-        self._missing_pins.difference_update(request.pin_snapshot_ids)
+        self._pins.missing.difference_update(request.pin_snapshot_ids)
         for claim_id in response.lost_claim_ids:
-            if hold := self._holds.get(claim_id):
-                hold.lost = True
+            self.end_claim(claim_id, lost=True)
         if response.epoch != self._epoch:
-            self._epoch, self._missing_pins = response.epoch, set(self._pins)
-            self._given_up.update(dict.fromkeys(self._released, "it had ended before a restore"))
-        if self._given_up or self._missing_pins:
-            self._wake.set()
+            self._epoch, self._pins.missing = response.epoch, set(self._pins.users)
+            self._given_up.update(dict.fromkeys(self._once_held, "it had ended before a restore"))
 
-    def _keep_beating(self) -> None:
-        interval = self._link.settings.lease_ttl / 3
-        due = time.monotonic() + interval
-        while True:
-            woken = self._wake.wait(min(due - time.monotonic(), _PROGRESS_SECONDS))
-            self._wake.clear()
-            if self._ended:
+    def _beat_within(self, seconds: float) -> None:
+        with self._lock:
+            if (due := time.monotonic() + seconds) < self._due:
+                self._due = due
+                if self._timer:
+                    self._timer.cancel()
+                    self._set_timer()
+
+    def _set_timer(self) -> None:
+        if not self.ended:
+            self._timer = timers.call_later(self._due - time.monotonic(), self._on_timer)
+
+    def _on_timer(self) -> None:
+        interval = self._retrier.settings.lease_ttl / 3
+        with self._lock:
+            if self._timer is None or self.ended:  # it was cancelled just too late
                 return
-            if woken or self._news or time.monotonic() >= due:
-                due = time.monotonic() + interval
-                try:
-                    self._driver.run(self._beat(max(interval, _BRIEF_PATIENCE)))
-                except Exception as error:
-                    if not self._ended and not isinstance(error, Unavailable):
-                        log.warning("could not renew the lease: %s", error)
+            self._timer.cancel()
+            self._timer, self._due = None, time.monotonic() + interval
+            holds_nothing = not (self._holds or self._pins.users or self.has_handles)
+        try:
+            if holds_nothing and self._is_dropped():
+                self._shut_down()
+                self._transport.close()
+            else:
+                self._transport.run(self._beat(max(interval, _CLEANUP_TIMEOUT)))
+        except Exception as error:
+            if not self.ended and not isinstance(error, Unavailable):
+                log.warning("could not renew the lease: %s", error)
+        with self._lock:
+            self._set_timer()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
@@ -18,16 +18,7 @@ _TENSORFLOW_PACKAGES = {
 }
 
 
-class Contents(TypedDict, total=False):
-    """What can be said of a snapshot's files when it is registered or finalized."""
-
-    uri: str | os.PathLike[str]
-    path: str
-    files: Mapping[str, int] | Iterable[File]  # a mapping gives each path's size
-    metadata: Message  # a DataServiceMetadata
-    features: Mapping[str, Message]  # VarLenFeatureProtos
-    format: str
-    content_digest: str
+Files = Mapping[str, int] | Iterable[File]  # a mapping gives each path's size
 
 
 def is_a(kind: type[Message], value: object) -> bool:
@@ -47,11 +38,11 @@ def ours(kind: type[M], value: Any) -> M:
     return kind.FromString(value.SerializeToString())
 
 
-def content_fields(contents: Contents) -> dict[str, Any]:
+def snapshot_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     """The same keys, with values that a Snapshot or a finalize request accepts."""
-    if unknown := contents.keys() - Contents.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    fields: dict[str, Any] = {key: value for key, value in contents.items() if value is not None}
+    fields = {key: value for key, value in given.items() if value is not None}
+    if "record" in fields:
+        fields["record"] = ours(tf.SnapshotMetadataRecord, fields["record"])
     if "uri" in fields:
         fields["uri"] = os.fspath(fields["uri"])
     if isinstance(files := fields.get("files"), Mapping):

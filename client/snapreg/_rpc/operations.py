@@ -1,27 +1,22 @@
-"""Every operation of a client. `snapreg.Client` and `snapreg.aio.Client` only run them."""
+"""A plan for each operation. `client.py` documents them; both clients only run them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from snapreg._common import limits
 from snapreg._common.states import State, state_number
-from snapreg._datasets import layout
 from snapreg._rpc import claims
-from snapreg._rpc.driver import Driver
-from snapreg._rpc.execution import Execution
-from snapreg._rpc.link import LONG_PATIENCE, Link, new_id
-from snapreg._rpc.messages import Contents, content_fields, is_a, microseconds, ours
-from snapreg._rpc.settings import Settings
-from snapreg._rpc.steps import Plan, work
+from snapreg._rpc.messages import is_a, microseconds, ours, snapshot_fields
+from snapreg._rpc.retries import new_id
+from snapreg._rpc.session import Session
+from snapreg._rpc.steps import Plan
 from snapreg._rpc.streams import Changes, Pages
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg.v1.resources_pb2 import Cursor, ResourceHandle, Run, Snapshot
+from snapreg.v1.resources_pb2 import ResourceHandle, Run, Snapshot
 from snapreg.v1.tensorflow_pb2 import (
     MemoryDump,
     ResourceHandleProto,
@@ -29,259 +24,141 @@ from snapreg.v1.tensorflow_pb2 import (
     SnapshotMetadataRecord,
 )
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 T = TypeVar("T")
 
 
-class Operations:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.link = Link(settings)
-        self.driver = Driver(settings)  # the heartbeat blocks, even in an asyncio client
-        self.execution = Execution(self.link, self.driver)
+def register(session: Session, record: Message, **fields: Any) -> Plan[Snapshot]:
+    snapshot = Snapshot(record=ours(SnapshotMetadataRecord, record), **snapshot_fields(fields))
+    return (yield from register_many(session, [snapshot]))[0]
 
-    def register(
-        self,
-        record: Message,
-        *,
-        volume: str = "",
-        name: str = "",
-        labels: Mapping[str, str] | None = None,
-        **contents: Unpack[Contents],
-    ) -> Plan[Snapshot]:
-        """Stores a SnapshotMetadataRecord. If it is already finalized, so is the snapshot."""
-        snapshot = Snapshot(
-            record=ours(SnapshotMetadataRecord, record),
-            volume=volume,
-            name=name,
-            labels=labels,
-            **content_fields(contents),
+
+def register_many(session: Session, records: Iterable[Message]) -> Plan[list[Snapshot]]:
+    request = rpc.RegisterSnapshotsRequest(request_id=new_id())
+    add, run_id = request.snapshots.add, session.settings.run_id
+    for item in records:
+        snapshot = add()
+        if isinstance(item, Snapshot):
+            snapshot.CopyFrom(item)
+        else:
+            snapshot.record.CopyFrom(ours(SnapshotMetadataRecord, item))
+        snapshot.run_id = snapshot.run_id or run_id
+    if not request.snapshots:
+        return []
+    return list((yield from session.call("RegisterSnapshots", request)).snapshots)
+
+
+def finalize(session: Session, snapshot_id: str, timeout: float, **fields: Any) -> Plan[Snapshot]:
+    return (yield from claims.finalize(session, snapshot_id, timeout, **fields)).snapshot
+
+
+def lookup(session: Session, graph_hash: str, volume: str) -> Plan[Snapshot | None]:
+    request = rpc.LookupByGraphHashRequest(graph_hash=graph_hash, volume=volume)
+    response = yield from session.call("LookupByGraphHash", request)
+    return response.snapshot if response.HasField("snapshot") else None
+
+
+def lookup_many(
+    session: Session, graph_hashes: Iterable[str], volume: str
+) -> Plan[dict[str, Snapshot]]:
+    if isinstance(graph_hashes, str):
+        raise TypeError("expected a list of graph hashes, not one string")
+    found: dict[str, Snapshot] = {}
+    for batch in batches(list(graph_hashes)):
+        while batch:
+            request = rpc.BatchLookupByGraphHashRequest(graph_hashes=batch, volume=volume)
+            response = yield from session.call("BatchLookupByGraphHash", request)
+            found.update({s.record.graph_hash: s for s in response.snapshots})
+            batch = response.unanswered
+    return found
+
+
+def get_snapshot(session: Session, snapshot_id: str, files: bool) -> Plan[rpc.GetSnapshotResponse]:
+    request = rpc.GetSnapshotRequest(snapshot_id=snapshot_id, include_files=files)
+    return session.call("GetSnapshot", request)
+
+
+def list_snapshots(
+    session: Session,
+    state: State | None,
+    since: datetime | int | None,
+    before: datetime | int | None,
+    **filters: Any,
+) -> Pages[Snapshot]:
+    request = rpc.ListSnapshotsRequest(
+        state=state_number(state),
+        created_since=microseconds(since),
+        created_before=microseconds(before),
+        **filters,
+    )
+    return Pages(session, "ListSnapshots", request, "snapshots")
+
+
+def claim(
+    session: Session,
+    timeout: float | None,
+    on_wait: Callable[[Snapshot], None] | None,
+    **fields: Any,
+) -> Plan[claims.Attempt]:
+    return claims.acquire(session, rpc.ClaimSnapshotRequest(**fields), timeout, on_wait)
+
+
+def reuse(session: Session, graph_hash: str, volume: str, files: bool) -> Plan[Snapshot]:
+    request = rpc.ClaimSnapshotRequest(
+        graph_hash=graph_hash, volume=volume, reuse_only=True, include_files=files
+    )
+    return (yield from claims.acquire(session, request, 0)).snapshot
+
+
+def change_state(session: Session, method: str, **fields: Any) -> Plan[Snapshot]:
+    """Any of the RPCs that take a snapshot's id and answer with the snapshot."""
+    request = getattr(rpc, f"{method}Request")(request_id=new_id(), **fields)
+    snapshot: Snapshot = (yield from session.call(method, request)).snapshot
+    return snapshot
+
+
+def watch(session: Session, state: State | None, **filters: Any) -> Plan[Changes]:
+    changes = Changes(session, rpc.WatchRequest(state=state_number(state), **filters))
+    yield from changes.start()
+    return changes
+
+
+def put_handles(session: Session, handles: Iterable[Message]) -> Plan[None]:
+    def put(batch: Sequence[ResourceHandleProto], execution_id: str) -> Plan[None]:
+        request = rpc.PutResourceHandlesRequest(
+            run_id=session.settings.run_id,
+            execution_id=execution_id,
+            handles=batch,
+            request_id=new_id(),
         )
-        return (yield from self.register_many([snapshot]))[0]
+        yield from session.call("PutResourceHandles", request)
 
-    def register_many(self, records: Iterable[Message]) -> Plan[list[Snapshot]]:
-        """Stores up to 1,000 records, or whole Snapshots, all or none."""
-        request = rpc.RegisterSnapshotsRequest(request_id=new_id())
-        add, run_id = request.snapshots.add, self.settings.run_id
-        for item in records:
-            snapshot = add()
-            if isinstance(item, Snapshot):
-                snapshot.CopyFrom(item)
-            else:
-                snapshot.record.CopyFrom(ours(SnapshotMetadataRecord, item))
-            snapshot.run_id = snapshot.run_id or run_id
-        if not request.snapshots:
-            return []
-        return list((yield from self.link.call("RegisterSnapshots", request)).snapshots)
+    for batch in batches([ours(ResourceHandleProto, handle) for handle in handles]):
+        session.execution.has_handles = True
+        yield from session.execution.within(partial(put, batch))
 
-    def finalize(
-        self,
-        snapshot_id: str,
-        *,
-        num_elements: int | None = None,
-        record: Message | None = None,
-        timeout: float = LONG_PATIENCE,
-        **contents: Unpack[Contents],
-    ) -> Plan[Snapshot]:
-        """Ends a registered snapshot as FINALIZED, or as DUPLICATE if its key is taken."""
-        plan = claims.finalize(self.link, snapshot_id, num_elements, record, timeout, contents)
-        return (yield from plan).snapshot
 
-    def lookup(self, graph_hash: str, *, volume: str = "") -> Plan[Snapshot | None]:
-        """The finalized snapshot of a graph hash: on `volume`, or the newest on any."""
-        request = rpc.LookupByGraphHashRequest(graph_hash=graph_hash, volume=volume)
-        response = yield from self.link.call("LookupByGraphHash", request)
-        return response.snapshot if response.HasField("snapshot") else None
+def list_handles(session: Session, run_id: str, page_size: int) -> Pages[ResourceHandle]:
+    request = rpc.ListResourceHandlesRequest(run_id=run_id, page_size=page_size)
+    return Pages(session, "ListResourceHandles", request, "handles")
 
-    def lookup_many(
-        self, graph_hashes: Iterable[str], *, volume: str = ""
-    ) -> Plan[dict[str, Snapshot]]:
-        """`lookup` for any number of hashes. Those not found are left out."""
-        if isinstance(graph_hashes, str):
-            raise TypeError("expected a list of graph hashes, not one string")
-        found: dict[str, Snapshot] = {}
-        for batch in _batches(list(graph_hashes)):
-            while batch:
-                request = rpc.BatchLookupByGraphHashRequest(graph_hashes=batch, volume=volume)
-                response = yield from self.link.call("BatchLookupByGraphHash", request)
-                found.update({s.record.graph_hash: s for s in response.snapshots})
-                batch = response.unanswered
-        return found
 
-    def get_snapshot(
-        self, snapshot_id: str, *, files: bool = False
-    ) -> Plan[rpc.GetSnapshotResponse]:
-        """A `.snapshot` by id or id prefix, with its `.execution`, `.readers` and `.pinned_by`."""
-        request = rpc.GetSnapshotRequest(snapshot_id=snapshot_id, include_files=files)
-        return self.link.call("GetSnapshot", request)
-
-    def list_snapshots(
-        self,
-        *,
-        run_id: str = "",
-        read_by: str = "",
-        graph_hash: str = "",
-        volume: str = "",
-        state: State | None = None,
-        name: str = "",
-        labels: Mapping[str, str] | None = None,
-        feature: str = "",
-        since: datetime | int | None = None,
-        before: datetime | int | None = None,
-        pinned: bool = False,
-        page_size: int = 0,
-    ) -> Pages[Snapshot]:
-        """The snapshots that match every filter given, newest first."""
-        request = rpc.ListSnapshotsRequest(
-            run_id=run_id,
-            read_by=read_by,
-            graph_hash=graph_hash,
-            volume=volume,
-            state=state_number(state),
-            name=name,
-            labels=labels,
-            feature=feature,
-            created_since=microseconds(since),
-            created_before=microseconds(before),
-            pinned=pinned,
-            page_size=page_size,
+def report_memory(session: Session, samples: Iterable[Message] | Message) -> Plan[None]:
+    if isinstance(samples, Message):
+        samples = [samples] if is_a(SnapShot, samples) else ours(MemoryDump, samples).snap_shot
+    for batch in batches([ours(SnapShot, sample) for sample in samples]):
+        request = rpc.ReportMemoryRequest(
+            run_id=session.settings.run_id, samples=batch, request_id=new_id()
         )
-        return Pages(self.link, "ListSnapshots", request, "snapshots")
-
-    def claim(
-        self,
-        graph_hash: str,
-        *,
-        volume: str = "",
-        timeout: float | None = None,
-        name: str = "",
-        labels: Mapping[str, str] | None = None,
-        ingredients: Mapping[str, str] | None = None,
-        files: bool = False,
-        on_wait: Callable[[Snapshot], None] | None = None,
-    ) -> Plan[claims.Attempt]:
-        """Gets a snapshot to reuse or the right to write it, waiting while another job writes.
-
-        Raises Busy after `timeout` seconds. `on_wait` gets the holder's snapshot now and then.
-        With `files`, a reused snapshot comes with its file list.
-        """
-        request = rpc.ClaimSnapshotRequest(
-            graph_hash=graph_hash,
-            volume=volume,
-            name=name,
-            labels=labels,
-            ingredients=ingredients,
-            include_files=files,
-        )
-        return claims.acquire(self.link, self.execution, request, timeout, on_wait)
-
-    def reuse(self, graph_hash: str, *, volume: str = "", files: bool = False) -> Plan[Snapshot]:
-        """Pins a key's finalized snapshot and records this run as a reader, or raises NotFound."""
-        request = rpc.ClaimSnapshotRequest(
-            graph_hash=graph_hash, volume=volume, reuse_only=True, include_files=files
-        )
-        return (yield from claims.acquire(self.link, self.execution, request, 0)).snapshot
-
-    def abort(self, snapshot_id: str, reason: str = "") -> Plan[Snapshot]:
-        """Abandons a snapshot that is being written, whoever is writing it."""
-        return self._retire("AbortSnapshot", snapshot_id=snapshot_id, reason=reason)
-
-    def invalidate(self, snapshot_id: str, reason: str = "") -> Plan[Snapshot]:
-        """Retires a finished snapshot, so that the next job builds its key again."""
-        plan = self._retire("InvalidateSnapshot", snapshot_id=snapshot_id, reason=reason)
-        snapshot = yield from plan
-        yield from work(layout.unmark, snapshot)
-        return snapshot
-
-    def delete(
-        self, snapshot_id: str, reason: str = "", *, if_unused_since: int | None = None
-    ) -> Plan[Snapshot]:
-        """Marks a snapshot DELETED, or raises InUse. It removes no files."""
-        return self._retire(
-            "DeleteSnapshot",
-            snapshot_id=snapshot_id,
-            reason=reason,
-            if_unused_since=if_unused_since,
-        )
-
-    def _retire(self, method: str, **fields: Any) -> Plan[Snapshot]:
-        request = getattr(rpc, f"{method}Request")(request_id=new_id(), **fields)
-        snapshot: Snapshot = (yield from self.link.call(method, request)).snapshot
-        return snapshot
-
-    def watch(
-        self,
-        *,
-        cursor: Cursor | None = None,
-        run_id: str = "",
-        graph_hash: str = "",
-        volume: str = "",
-        state: State | None = None,
-        name: str = "",
-        labels: Mapping[str, str] | None = None,
-    ) -> Plan[Changes]:
-        """Each matching snapshot as it changes state, from now or from `cursor`, without gaps."""
-        request = rpc.WatchRequest(
-            cursor=cursor,
-            run_id=run_id,
-            graph_hash=graph_hash,
-            volume=volume,
-            state=state_number(state),
-            name=name,
-            labels=labels,
-        )
-        changes = Changes(self.link, request)
-        yield from changes.start()
-        return changes
-
-    def put_handles(self, handles: Iterable[Message]) -> Plan[None]:
-        """Records ResourceHandleProtos of this process. They are `live` for as long as it is."""
-
-        def put(batch: Sequence[ResourceHandleProto], execution_id: str) -> Plan[None]:
-            request = rpc.PutResourceHandlesRequest(
-                run_id=self.settings.run_id,
-                execution_id=execution_id,
-                handles=batch,
-                request_id=new_id(),
-            )
-            yield from self.link.call("PutResourceHandles", request)
-
-        for batch in _batches([ours(ResourceHandleProto, handle) for handle in handles]):
-            yield from self.execution.within(partial(put, batch))
-
-    def list_handles(self, *, run_id: str = "", page_size: int = 0) -> Pages[ResourceHandle]:
-        """The handles of one run or of all, each with `.handle` and `.live`."""
-        request = rpc.ListResourceHandlesRequest(run_id=run_id, page_size=page_size)
-        return Pages(self.link, "ListResourceHandles", request, "handles")
-
-    def report_memory(self, samples: Iterable[Message] | Message) -> Plan[None]:
-        """Adds SnapShot samples, or those of a MemoryDump, to this run's timeline."""
-        if isinstance(samples, Message):
-            samples = [samples] if is_a(SnapShot, samples) else ours(MemoryDump, samples).snap_shot
-        for batch in _batches([ours(SnapShot, sample) for sample in samples]):
-            request = rpc.ReportMemoryRequest(
-                run_id=self.settings.run_id, samples=batch, request_id=new_id()
-            )
-            yield from self.link.call("ReportMemory", request)
-
-    def get_run(self, run_id: str = "") -> Plan[rpc.GetRunResponse]:
-        """A `.run`, by default this one, with its `.executions` and its `.memory` timeline."""
-        return self.link.call("GetRun", rpc.GetRunRequest(run_id=run_id or self.settings.run_id))
-
-    def list_runs(self, *, page_size: int = 0) -> Pages[Run]:
-        """Every run, newest first."""
-        return Pages(self.link, "ListRuns", rpc.ListRunsRequest(page_size=page_size), "runs")
-
-    def close(self) -> Plan[None]:
-        """Releases this client's claims and pins. A normal exit does the same."""
-        try:
-            yield from self.execution.end()
-        finally:
-            self.link.closed = True
-            self.driver.close()
+        yield from session.call("ReportMemory", request)
 
 
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def get_run(session: Session, run_id: str) -> Plan[rpc.GetRunResponse]:
+    return session.call("GetRun", rpc.GetRunRequest(run_id=run_id or session.settings.run_id))
+
+
+def list_runs(session: Session, page_size: int) -> Pages[Run]:
+    return Pages(session, "ListRuns", rpc.ListRunsRequest(page_size=page_size), "runs")
+
+
+def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + limits.BATCH] for start in range(0, len(items), limits.BATCH))

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snapreg._common import limits
-from snapreg._common.addresses import DEFAULT_ADDRESS, Address
+from snapreg._common.addresses import DEFAULT_ADDRESS, Address, Endpoint
 from snapreg._common.credentials import TOKEN, TOKEN_RULE, Certificates
+from snapreg._common.local import LOCAL, LocalPaths
 from snapreg.errors import InvalidArgument
 
 File = str | os.PathLike[str]
@@ -16,12 +17,13 @@ File = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Settings:
-    addresses: tuple[Address, ...]
+    addresses: tuple[Endpoint, ...]
     run_id: str
     lease_ttl: float
     timeout: float
     token: str = field(repr=False)
     tls: Certificates | None
+    local: LocalPaths | None  # set if the address is `local`
     # Copies of one client that are unpickled in one process find each other by this.
     identity: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -38,7 +40,12 @@ class Settings:
         cleartext_token: bool | None,
     ) -> "Settings":
         address = address or _variable("SNAPREG_ADDRESS") or DEFAULT_ADDRESS
-        addresses = tuple(Address.parse(part) for part in address.strip(", ").split(","))
+        addresses: tuple[Endpoint, ...]
+        local = LocalPaths.of_this_user() if address.strip().lower() == LOCAL else None
+        if local:
+            addresses, tls = (local.socket,), None  # file permissions guard it
+        else:
+            addresses = tuple(Address.parse(part) for part in address.strip(", ").split(","))
         shortest, longest = limits.LEASE_SECONDS
         if not shortest <= lease_ttl <= longest:
             raise InvalidArgument(f"lease_ttl: must be from {shortest} to {longest:,} seconds")
@@ -61,11 +68,12 @@ class Settings:
             timeout=timeout,
             token=token,
             tls=tls,
+            local=local,
         )
 
     @property
     def address(self) -> str:
-        return ",".join(map(str, self.addresses))
+        return LOCAL if self.local else ",".join(map(str, self.addresses))
 
 
 def resolve_tls(

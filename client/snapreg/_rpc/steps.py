@@ -1,9 +1,21 @@
-"""The steps that a plan yields. Its driver sends back the result, or throws the error in."""
+"""Plans: the protocol, written once for the blocking and the asyncio client.
 
-from collections.abc import Callable, Generator
+A plan is a generator that does no I/O. Where it needs some, it yields one of the steps below. A
+transport performs the step and sends the result back in, or throws the error in. The plan's return
+value is the operation's result.
+
+`transport.py` performs steps by blocking, and `aio_transport.py` by awaiting. Ctrl-C and
+cancellation are thrown into the plan like any other error, so it can tidy up.
+
+Only conversations with the registry are plans. Code that touches files or runs a user's build is
+ordinary blocking Python, which calls a client.
+"""
+
+from collections.abc import Generator
 from typing import Any, NamedTuple, TypeVar
 
-from snapreg._common.addresses import Address
+from snapreg._common.addresses import Endpoint
+from snapreg._common.local import LocalPaths
 
 T = TypeVar("T")
 
@@ -11,16 +23,16 @@ T = TypeVar("T")
 class Call(NamedTuple):
     """One attempt at an RPC. Gives the response."""
 
-    address: Address
+    address: Endpoint
     method: str
     request: bytes
     timeout: float
 
 
 class Open(NamedTuple):
-    """Starts a streaming RPC. Gives a stream, which has `cancel()`."""
+    """Starts a streaming RPC. Gives a stream, whose `cancel()` any thread may call."""
 
-    address: Address
+    address: Endpoint
     method: str
     request: bytes
 
@@ -35,16 +47,11 @@ class Sleep(NamedTuple):
     seconds: float
 
 
-class Work(NamedTuple):
-    """Something that blocks, such as file I/O or the user's build. Gives what it returns."""
+class StartServer(NamedTuple):
+    """Makes sure that the user's local server is running."""
 
-    function: Callable[[], Any]
+    paths: LocalPaths
 
 
-Step = Call | Open | Receive | Sleep | Work
+Step = Call | Open | Receive | Sleep | StartServer
 Plan = Generator[Step, Any, T]
-
-
-def work(function: Callable[..., T], *arguments: Any) -> Plan[T]:
-    result: T = yield Work(lambda: function(*arguments))
-    return result

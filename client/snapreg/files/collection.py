@@ -17,6 +17,8 @@ from snapreg._storage.roots import Root, open_root
 from snapreg.errors import InUse, NotFound
 from snapreg.v1 import resources_pb2 as pb
 
+__all__ = ["Plan", "collect", "plan"]
+
 KEEP_LABEL = "keep"
 
 _AHEAD = "complete on disk, but unfinished in the registry; run `snapreg import`"

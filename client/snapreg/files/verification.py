@@ -13,6 +13,8 @@ from snapreg.errors import Error, NotFound
 from snapreg.files.importing import _imported as imported
 from snapreg.v1 import resources_pb2 as pb
 
+__all__ = ["verify"]
+
 Placed = tuple[Root, pb.Snapshot]  # the snapshot's `path` is relative to the root
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from snapreg._client import Client, blocking
+from snapreg._client import Client
 from snapreg._datasets import reuse
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.gathering import OnUnavailable, gather
+from snapreg._datasets.getting import OnUnavailable, get_all
 from snapreg._datasets.materialize import with_part_label
 from snapreg._datasets.progress import report_progress
 from snapreg._default import client_or_default
@@ -72,7 +72,7 @@ def snapshot(
             "two parts have the same hash, so they differ only in what version= hides, or not at "
             "all. Put what tells them apart in the graph, as with from_generator(args=...)."
         )
-    snapshots = blocking(gather)(registry, where, recipes, timeout, on_unavailable)
+    snapshots = [d.snapshot for d in get_all(registry, where, recipes, timeout, on_unavailable)]
     _check_agreement(registry, snapshots)
     return blocks.read([where.locate(s.path) for s in snapshots], parts[0].element_spec)
 
@@ -87,7 +87,7 @@ def load(
         if imported is not None:
             return imported
     hashes = [graph_hash] if isinstance(graph_hash, str) else graph_hash
-    snapshots = [blocking(reuse.existing)(registry, where, str(each)) for each in hashes]
+    snapshots = [reuse.existing(registry, where, str(each)) for each in hashes]
     for found in snapshots:
         if not found.format.startswith(blocks.FORMAT.rstrip("0123456789")):
             raise Error(f"snapshot {found.id} was not written by snapreg.tf.snapshot")

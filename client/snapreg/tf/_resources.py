@@ -1,9 +1,9 @@
 """Reports a job's variables, tables and memory."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -20,6 +20,7 @@ log = logging.getLogger("snapreg")
 
 _SAMPLE_SECONDS = 1.0
 _REPORT_SECONDS = 10.0
+_LAST_REPORT_SECONDS = 0.75  # how long `fit` waits for it; after that it goes on in the background
 
 
 def resource_handles(*owners: Any) -> list[ResourceHandleProto]:
@@ -72,8 +73,7 @@ class Reporter(tf.keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, registry: Client | None = None) -> None:
         super().__init__()
         self._registry = client_or_default(registry)
-        self._sender = ThreadPoolExecutor(1, "snapreg-reporter")
-        self._sending: Future[None] | None = None
+        self._senders: list[threading.Thread] = []
         self._on_gpu = bool(tf.config.list_logical_devices("GPU"))
         self._samples: list[SnapShot] = []
         self._steps = 0
@@ -92,17 +92,16 @@ class Reporter(tf.keras.callbacks.Callback):  # type: ignore[misc]
         if now - self._sampled_at >= _SAMPLE_SECONDS:
             self._sampled_at = now
             self._sample()
-            if (
-                now - self._reported_at >= _REPORT_SECONDS
-                and self._sending
-                and self._sending.done()
-            ):
+            if now - self._reported_at >= _REPORT_SECONDS and not self._sending():
                 self._reported_at = now
                 self._report()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._sample()
-        self._report().result()
+        self._report()
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        for sender in self._senders:
+            sender.join(max(0, deadline - time.monotonic()))
 
     def _sample(self) -> None:
         if self._on_gpu:
@@ -111,16 +110,21 @@ class Reporter(tf.keras.callbacks.Callback):  # type: ignore[misc]
             size = psutil.Process().memory_info().rss
         self._samples.append(SnapShot(action_count=self._steps, size=size))
 
-    def _report(self) -> Future[None]:
+    def _report(self) -> None:
         samples, self._samples = self._samples, []
-        return self._send(self._registry.report_memory, samples)
+        self._send(self._registry.report_memory, samples)
 
-    def _send(self, call: Callable[[Any], None], messages: list[Any]) -> Future[None]:
+    def _send(self, call: Callable[[Any], None], messages: list[Any]) -> None:
         def send() -> None:
             try:
                 call(messages)
             except Error as error:
                 log.warning("could not report to the registry: %s", error)
 
-        self._sending = self._sender.submit(send)
-        return self._sending
+        # A daemon, so that a registry which is down does not hold up the job's exit either.
+        sender = threading.Thread(target=send, name="snapreg-reporter", daemon=True)
+        sender.start()
+        self._senders = [*self._sending(), sender]
+
+    def _sending(self) -> list[threading.Thread]:
+        return [sender for sender in self._senders if sender.is_alive()]

@@ -582,6 +582,40 @@ class EndExecutionResponse(google.protobuf.message.Message):
 global___EndExecutionResponse = EndExecutionResponse
 
 @typing.final
+class ReleasePinsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXECUTION_ID_FIELD_NUMBER: builtins.int
+    SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    execution_id: builtins.str
+    request_id: builtins.str
+    @property
+    def snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 1,000."""
+
+    def __init__(
+        self,
+        *,
+        execution_id: builtins.str = ...,
+        snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "request_id", b"request_id", "snapshot_ids", b"snapshot_ids"]) -> None: ...
+
+global___ReleasePinsRequest = ReleasePinsRequest
+
+@typing.final
+class ReleasePinsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleasePinsResponse = ReleasePinsResponse
+
+@typing.final
 class ClaimSnapshotRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -74,6 +74,11 @@ class RegistryServiceStub(object):
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.EndExecutionRequest.SerializeToString,
                 response_deserializer=snapreg_dot_v1_dot_registry__pb2.EndExecutionResponse.FromString,
                 )
+        self.ReleasePins = channel.unary_unary(
+                '/snapreg.v1.RegistryService/ReleasePins',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.ReleasePinsRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.ReleasePinsResponse.FromString,
+                )
         self.ClaimSnapshot = channel.unary_unary(
                 '/snapreg.v1.RegistryService/ClaimSnapshot',
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.ClaimSnapshotRequest.SerializeToString,
@@ -214,6 +219,13 @@ class RegistryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReleasePins(self, request, context):
+        """Drops some of an execution's pins. An id that it does not pin is skipped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ClaimSnapshot(self, request, context):
         """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
@@ -342,6 +354,11 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.EndExecution,
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.EndExecutionRequest.FromString,
                     response_serializer=snapreg_dot_v1_dot_registry__pb2.EndExecutionResponse.SerializeToString,
+            ),
+            'ReleasePins': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleasePins,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.ReleasePinsRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.ReleasePinsResponse.SerializeToString,
             ),
             'ClaimSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.ClaimSnapshot,
@@ -568,6 +585,23 @@ class RegistryService(object):
         return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/EndExecution',
             snapreg_dot_v1_dot_registry__pb2.EndExecutionRequest.SerializeToString,
             snapreg_dot_v1_dot_registry__pb2.EndExecutionResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReleasePins(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/ReleasePins',
+            snapreg_dot_v1_dot_registry__pb2.ReleasePinsRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.ReleasePinsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

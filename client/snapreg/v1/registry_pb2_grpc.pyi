@@ -101,6 +101,12 @@ class RegistryServiceStub:
     ]
     """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
 
+    ReleasePins: grpc.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.ReleasePinsRequest,
+        snapreg.v1.registry_pb2.ReleasePinsResponse,
+    ]
+    """Drops some of an execution's pins. An id that it does not pin is skipped."""
+
     ClaimSnapshot: grpc.UnaryUnaryMultiCallable[
         snapreg.v1.registry_pb2.ClaimSnapshotRequest,
         snapreg.v1.registry_pb2.ClaimSnapshotResponse,
@@ -261,6 +267,12 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.EndExecutionResponse,
     ]
     """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
+
+    ReleasePins: grpc.aio.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.ReleasePinsRequest,
+        snapreg.v1.registry_pb2.ReleasePinsResponse,
+    ]
+    """Drops some of an execution's pins. An id that it does not pin is skipped."""
 
     ClaimSnapshot: grpc.aio.UnaryUnaryMultiCallable[
         snapreg.v1.registry_pb2.ClaimSnapshotRequest,
@@ -440,6 +452,14 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.EndExecutionResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.EndExecutionResponse]]:
         """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
+
+    @abc.abstractmethod
+    def ReleasePins(
+        self,
+        request: snapreg.v1.registry_pb2.ReleasePinsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[snapreg.v1.registry_pb2.ReleasePinsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ReleasePinsResponse]]:
+        """Drops some of an execution's pins. An id that it does not pin is skipped."""
 
     @abc.abstractmethod
     def ClaimSnapshot(

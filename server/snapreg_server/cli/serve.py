@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import resource
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ import uvloop
 
 from snapreg._common.addresses import DEFAULT_ADDRESS, Address
 from snapreg_server import admission
-from snapreg_server.app import Settings, running
+from snapreg_server.app import Settings, allow_many_connections, running
 from snapreg_server.cli.options import database, option
 
 # Unchecked, since click's errors quote the value, and a secret may have been put in its place.
@@ -55,10 +53,7 @@ _FILE = {"type": Path, "metavar": "FILE"}
 )
 def serve(**settings: Any) -> None:
     """Serve the registry until SIGTERM or Ctrl-C."""
-    # Each job holds a connection, and the usual soft limit is 1,024 files.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS may refuse its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
     uvloop.run(_serve(Settings(**settings)))
 
 

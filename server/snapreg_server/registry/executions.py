@@ -55,6 +55,11 @@ def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatRe
     return rpc.HeartbeatResponse(lost_claim_ids=lost, epoch=tx.status.epoch)
 
 
+def release_pins(tx: Transaction, request: rpc.ReleasePinsRequest) -> rpc.ReleasePinsResponse:
+    uses.unpin_ids(tx, list(request.snapshot_ids), request.execution_id)
+    return rpc.ReleasePinsResponse()
+
+
 def end(tx: Transaction, request: rpc.EndExecutionRequest) -> rpc.EndExecutionResponse:
     lease = executions.get(tx, request.execution_id)
     if lease and not lease.ended_at:

@@ -71,6 +71,7 @@ _FIELDS: dict[str, dict[str, Constraint]] = {
     "HeartbeatRequest.Held": {"claim_id": _REQUIRED_ID},
     "HeartbeatRequest.GivenUp": {"claim_id": _REQUIRED_ID},
     "EndExecutionRequest": {"execution_id": _REQUIRED_ID},
+    "ReleasePinsRequest": {"execution_id": _REQUIRED_ID, "request_id": _ID},
     "ClaimSnapshotRequest": {
         **_DESCRIPTION,
         "execution_id": _REQUIRED_ID,

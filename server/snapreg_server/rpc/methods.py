@@ -41,6 +41,7 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         "StartExecution": mutation(executions.start),
         "Heartbeat": mutation(executions.heartbeat, urgent=True),
         "EndExecution": mutation(executions.end, slow=True),
+        "ReleasePins": mutation(executions.release_pins),
         "ClaimSnapshot": lambda request, _: registry.claim(request),
         "AbortSnapshot": mutation(retirement.abort),
         "InvalidateSnapshot": mutation(retirement.invalidate),

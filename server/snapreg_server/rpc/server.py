@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from snapreg._common import limits
-from snapreg._common.addresses import Address
+from snapreg._common.addresses import Address, Endpoint
 from snapreg._common.credentials import Certificates
 from snapreg_server.errors import SetupError
 from snapreg_server.registry.core import Registry
@@ -33,8 +33,8 @@ _OPTIONS = [
 
 @asynccontextmanager
 async def serving(
-    registry: Registry, service: Service, listen: Address, certificates: Certificates
-) -> AsyncIterator[Address]:
+    registry: Registry, service: Service, listen: Endpoint, certificates: Certificates
+) -> AsyncIterator[Endpoint]:
     """Yields the address in use. On leaving, calls in progress get time to finish."""
     server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     status = health.aio.HealthServicer()
@@ -52,7 +52,7 @@ async def serving(
     reporter = asyncio.create_task(_report_health(registry, status))
     await server.start()
     try:
-        yield listen._replace(port=port)
+        yield listen._replace(port=port) if isinstance(listen, Address) else listen
     finally:
         reporter.cancel()
         await status.enter_graceful_shutdown()
@@ -60,7 +60,7 @@ async def serving(
         await server.stop(_GRACE_SECONDS)
 
 
-def _bind(server: grpc.aio.Server, listen: Address, certificates: Certificates) -> int:
+def _bind(server: grpc.aio.Server, listen: Endpoint, certificates: Certificates) -> int:
     ca, cert, key = certificates.read()
     if cert is None or key is None:
         return server.add_insecure_port(str(listen))

@@ -19,6 +19,7 @@ _PINNABLE = select(snapshots.c.created_at).where(
     among(snapshots.c.id, "ids"), snapshots.c.state != SNAPSHOT_STATE_DELETED
 )
 _UNPIN = delete(pins).where(pins.c.execution_id == bindparam("execution_id"))
+_UNPIN_ONE = _UNPIN.where(pins.c.snapshot == bindparam("snapshot"))
 _PINNED_BY = (
     select(executions)
     .where(pins.c.snapshot == bindparam("snapshot"), executions.c.id == pins.c.execution_id)
@@ -50,8 +51,16 @@ def pin(tx: Transaction, snapshot: Snapshot, execution_id: str) -> None:
 
 def pin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> None:
     """Skips those that are unknown or deleted."""
-    rows = tx.all(_PINNABLE, ids=tx.dialect.values(ids)) if ids else []
-    tx.write_many(_PIN, [{"snapshot": row[0], "execution_id": execution_id} for row in rows])
+    tx.write_many(_PIN, _pin_rows(tx, ids, execution_id))
+
+
+def unpin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> None:
+    tx.write_many(_UNPIN_ONE, _pin_rows(tx, ids, execution_id))
+
+
+def _pin_rows(db: Session, ids: Sequence[str], execution_id: str) -> list[dict[str, object]]:
+    rows = db.all(_PINNABLE, ids=db.dialect.values(ids)) if ids else []
+    return [{"snapshot": row[0], "execution_id": execution_id} for row in rows]
 
 
 def unpin_all(tx: Transaction, execution_id: str) -> None:

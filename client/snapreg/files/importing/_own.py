@@ -5,12 +5,12 @@ from functools import partial
 from snapreg._client import Client
 from snapreg._datasets import layout
 from snapreg._datasets.findings import Finding, in_parallel
-from snapreg._rpc.messages import Contents
 from snapreg._storage import trees
 from snapreg._storage.roots import MARKER, Root
 from snapreg.errors import Damaged, Error, InvalidArgument, LeaseLost, WrongState
 from snapreg.files.importing import _batches as batches
 from snapreg.v1 import resources_pb2 as pb
+from snapreg.v1.registry_pb2 import FinalizeSnapshotRequest
 
 
 def import_root(registry: Client, root: Root, directories: list[str]) -> list[Finding]:
@@ -73,7 +73,7 @@ def _winners_first(snapshots: list[pb.Snapshot]) -> list[pb.Snapshot]:
 
 def _finalize(registry: Client, snapshot: pb.Snapshot) -> Finding | None:
     """Repeats a finalize that a restored registry has forgotten. None if it is too late."""
-    wanted = {"record", *Contents.__optional_keys__}
+    wanted = FinalizeSnapshotRequest.DESCRIPTOR.fields_by_name
     fields = {field.name: value for field, value in snapshot.ListFields() if field.name in wanted}
     try:
         stored = registry.finalize(snapshot.id, **fields)

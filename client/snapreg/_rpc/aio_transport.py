@@ -1,22 +1,24 @@
 """Runs plans on an asyncio event loop."""
 
 import asyncio
-import inspect
 from typing import Any, TypeVar
 
 import grpc
 
-from snapreg._rpc.channels import Channels, translated
-from snapreg._rpc.link import Unreachable
-from snapreg._rpc.settings import Settings
-from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, Step, Work
+from snapreg._rpc import forks
+from snapreg._rpc.channels import Channels
+from snapreg._rpc.session import Session
+from snapreg._rpc.statuses import Unreachable, translated
+from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, Step
+from snapreg._rpc.threads import in_thread
 
 T = TypeVar("T")
 
 
-class AioDriver:
-    def __init__(self, settings: Settings) -> None:
-        self._channels = Channels(settings, grpc.aio)
+class AioTransport:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._channels = Channels(session.settings, grpc.aio)
 
     async def run(self, plan: Plan[T]) -> T:
         resume, value = plan.send, None
@@ -34,26 +36,29 @@ class AioDriver:
             plan.close()
 
     async def close(self) -> None:
-        for channel in self._channels.detach():
-            await channel.close()
+        if not forks.is_child():
+            for channel in self._channels.detach():
+                await channel.close()
 
     async def _perform(self, step: Step) -> Any:
-        if isinstance(step, Work):
-            result = await asyncio.to_thread(step.function)
-            return await result if inspect.isawaitable(result) else result  # an `async def` build
-        method, metadata = self._channels.method, self._channels.metadata
-        try:
+        if isinstance(step, Sleep):
+            return await asyncio.sleep(step.seconds)
+        if not forks.is_child():
+            method, metadata = self._channels.method, self._channels.metadata
             match step:
                 case Call(address, name, request, timeout):
-                    return await method(address, name)(request, timeout=timeout, metadata=metadata)
+                    try:
+                        return await method(address, name)(
+                            request, timeout=timeout, metadata=metadata
+                        )
+                    except grpc.RpcError as error:
+                        raise translated(error) from None
                 case Open(address, name, request):
-                    return _Stream(method(address, name)(request, metadata=metadata))
+                    stream = _Stream(method(address, name)(request, metadata=metadata))
+                    return forks.never_freed_in_a_child(stream)
                 case Receive(stream):
                     return await stream.read()
-                case Sleep(seconds):
-                    return await asyncio.sleep(seconds)
-        except grpc.RpcError as error:
-            raise translated(error) from None
+        return await in_thread(self._session.connection.transport.perform, step)
 
 
 class _Stream:
@@ -76,4 +81,6 @@ class _Stream:
         except asyncio.CancelledError:
             if not self._cancelled:
                 raise
+        except grpc.RpcError as error:
+            raise translated(error) from None
         raise Unreachable("the stream ended")

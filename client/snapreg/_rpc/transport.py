@@ -1,0 +1,97 @@
+"""Runs plans, blocking the calling thread."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, TypeVar
+
+import grpc
+
+from snapreg._rpc import forks
+from snapreg._rpc.channels import Channels
+from snapreg._rpc.settings import Settings
+from snapreg._rpc.statuses import Unreachable, translated
+from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, StartServer, Step
+
+T = TypeVar("T")
+
+
+class Transport(ABC):
+    """Threads may share one. It serves only the process that made it."""
+
+    def run(self, plan: Plan[T]) -> T:
+        resume, value = plan.send, None
+        try:
+            while True:
+                step = resume(value)
+                try:
+                    resume, value = plan.send, self.perform(step)
+                except BaseException as error:  # Ctrl-C too, so that the plan can tidy up
+                    resume, value = plan.throw, error
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        finally:
+            plan.close()
+
+    def perform(self, step: Step) -> Any:
+        match step:
+            case Call():
+                return self.call(step)
+            case Open():
+                return self.open(step)
+            case Receive(stream):
+                return stream.read()
+            case Sleep(seconds):
+                return time.sleep(seconds)
+            case StartServer(paths):
+                from snapreg._rpc import local_server  # slow to import, and seldom needed
+
+                return local_server.ensure_running(paths)
+
+    @abstractmethod
+    def call(self, step: Call) -> Any: ...
+
+    @abstractmethod
+    def open(self, step: Open) -> Any: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Calls in progress fail, and later ones raise Misuse."""
+
+
+class GrpcTransport(Transport):
+    def __init__(self, settings: Settings) -> None:
+        self._channels = Channels(settings, grpc)
+
+    def call(self, step: Call) -> Any:
+        method = self._channels.method(step.address, step.method)
+        try:
+            return method(step.request, step.timeout, self._channels.metadata)
+        except grpc.RpcError as error:
+            raise translated(error) from None
+
+    def open(self, step: Open) -> Any:
+        method = self._channels.method(step.address, step.method)
+        return forks.never_freed_in_a_child(
+            _Stream(method(step.request, None, self._channels.metadata))
+        )
+
+    def close(self) -> None:
+        for channel in self._channels.detach():
+            channel.close()
+
+
+class _Stream:
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def read(self) -> Any:
+        try:
+            return next(self._call)
+        except grpc.RpcError as error:
+            raise translated(error) from None
+        except StopIteration:
+            raise Unreachable("the stream ended") from None
