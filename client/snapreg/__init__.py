@@ -4,7 +4,8 @@ from snapreg._client import Client
 from snapreg._common.version import VERSION as __version__
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
-from snapreg._keys.keys import make_key
+from snapreg._keys.making import make_key
+from snapreg._keys.sources import content
 from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,
@@ -108,6 +109,7 @@ __all__ = [
     "Watch",
     "WrongState",
     "__version__",
+    "content",
     "make_key",
     "report_progress",
 ]

@@ -18,7 +18,7 @@ MODULES = """
 """
 NAMES = {
     "snapreg": """
-        Claim Client Directory Watch make_key report_progress __version__
+        Claim Client Directory Watch content make_key report_progress __version__
         ABANDONED DELETED DUPLICATE FINALIZED INVALID WRITING
         Cursor DataServiceMetadata DataType Execution ExecutionState File MemoryDump ResourceHandle
         ResourceHandleProto Run SnapShot Snapshot SnapshotMetadataRecord SnapshotState

@@ -4,6 +4,7 @@ A case takes a side, 0 or 1, and builds that side's pipeline, with its files, in
 directory. It returns a dataset, or a dataset and the arguments that hashing it needs.
 """
 
+import argparse
 import collections
 import functools
 import json
@@ -200,9 +201,8 @@ def generator(side):
 
 
 def generated(rows):
-    """Every generator gets one version, as by mistake."""
     spec = tf.TensorSpec([], tf.string)
-    return Dataset.from_generator(rows, output_signature=spec), {"version": 1}
+    return Dataset.from_generator(rows, output_signature=spec), {}
 
 
 def rows(split):
@@ -219,15 +219,44 @@ def held_out_rows():
 
 class Rows:
     def __init__(self, split):
-        self.split, self.passes = split, os.getpid()
+        self.split, self.passes = split, 0
 
     def __call__(self):
         self.passes += 1
         yield self.split
 
 
+class Secret(Rows):
+    def __snapreg_key__(self):
+        return None
+
+
 def global_split(side):
     return generated(eval("lambda: [SPLIT]", {"SPLIT": "ab"[side]}))
+
+
+def listed_rows(side):
+    items = ["a", "bc"[side]]
+    return generated(lambda: iter(items))
+
+
+def settings_in_a_converted_function(size, rate):
+    args = argparse.Namespace(size=size, rate=rate)
+
+    def stage(x):
+        return tf.numpy_function(lambda y: y + args.size, [x], tf.int64) if x > 1 else x
+
+    return numbers().map(tf.function(stage))
+
+
+def ragged_callback(side):
+    spec = tf.RaggedTensorSpec([None, None], tf.int64, 1)
+    return numbers().map(lambda x: tf.py_function(lambda y: tf.ragged.range([y + side]), [x], spec))
+
+
+def opened_file(side):
+    path = text("a.txt", side)
+    return generated(lambda: Path(path).read_text().split())
 
 
 def process_state(side):
@@ -240,16 +269,16 @@ def process_state(side):
         log.debug("call %d", calls)
         return count(left - 1) if left else ["a" if "a" in {"a", "b", "c"} else "b"]
 
-    return generated(count)
+    return generated(count)[0], {"ignore": ["calls", "seen"]}
 
 
 def called(wrap, function):
-    return numbers().map(lambda x: wrap(function, [x], tf.int64)), {"version": 1}
+    return numbers().map(lambda x: wrap(function, [x], tf.int64))
 
 
 def swapped_callbacks(side):
     first, second = (generated(each)[0] for each in (train_rows, held_out_rows)[:: 1 - 2 * side])
-    return first.concatenate(second), {"version": 1}
+    return first.concatenate(second)
 
 
 def batch_with_errors(side):
@@ -335,11 +364,15 @@ DIFFERENT = {
         {"version": {"add": s}},
     ),
     "generator with version": generator,
-    "version alone": lambda s: (generated([str(s)].__iter__)[0], {"version": s}),
+    "version alone": lambda s: (generated(Secret(str(s)))[0], {"version": s}),
     "generator function": lambda s: generated([train_rows, held_out_rows][s]),
     "generator's constant": lambda s: generated([lambda: rows("a"), lambda: rows("b")][s]),
     "generator's closure": lambda s: generated(lambda: rows("ab"[s])),
     "generator's default": lambda s: generated(lambda split="ab"[s]: rows(split)),
+    "generator's list": listed_rows,
+    "generator's file": opened_file,
+    "callback's setting": lambda s: settings_in_a_converted_function(s, 0.1),
+    "ragged callback": ragged_callback,
     "generator's global": global_split,
     "partial generator": lambda s: generated(functools.partial(rows, split="ab"[s])),
     "generator object": lambda s: generated(Rows("ab"[s])),
@@ -399,7 +432,8 @@ SAME = {
     "Keras layer names": lambda s: words().map(
         tf.keras.layers.StringLookup(vocabulary=["a", "c"], name="ab"[s])
     ),
-    "a callback's counters, lists and loggers": process_state,
+    "a callback's loggers, and what it ignores": process_state,
+    "a setting that a callback never reads": lambda s: settings_in_a_converted_function(1, s),
     "callback tokens": lambda s: callback(1, "v1"),
 }
 
@@ -418,6 +452,6 @@ def hash_side(name, side):
     return graph_hash(dataset, **arguments)
 
 
-if __name__ == "__main__":
+def print_hashes():
     # Backwards, so that TensorFlow's counters give everything other names than in the tests.
     print(json.dumps({name: [hash_side(name, s) for s in (0, 1)] for name in reversed(CASES)}))

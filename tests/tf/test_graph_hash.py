@@ -33,7 +33,7 @@ def other_process(tmp_path_factory):
     directory = tmp_path_factory.mktemp("pairs")
     path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     done = subprocess.run(
-        [sys.executable, "-m", "tests.tf.hash_pairs"],
+        [sys.executable, "-c", "from tests.tf import hash_pairs; hash_pairs.print_hashes()"],
         cwd=directory,
         env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "random", "NO_GCE_CHECK": "true"},
         capture_output=True,
@@ -99,14 +99,6 @@ def read_mapped(path_of):
 
 
 REFUSED = [
-    ("EagerPyFunc", "version", lambda: numbers().map(lambda x: tf.py_function(abs, [x], tf.int64))),
-    ("PyFunc", "version", lambda: pairs.callback(1, None)[0]),
-    (
-        "PyFuncStateless",
-        "version",
-        lambda: numbers().map(lambda x: tf.numpy_function(abs, [x], tf.int64, stateful=False)),
-    ),
-    ("GeneratorDataset", "version", lambda: pairs.generator(0)[0]),
     ("Timestamp", "version", lambda: numbers().map(lambda _: tf.timestamp())),
     ("AssignAddVariableOp", "version", counter),
     ("DenseHashTable", "version", dense_table),
@@ -147,6 +139,21 @@ def test_refuses_what_it_cannot_see(op, needed, build):
         with pytest.raises(Unhashable, match=f"({op}).* Pass {needed}="):
             graph_hash(dataset, **wrong)
     assert len(graph_hash(dataset, **right)) == 64
+
+
+def test_refuses_a_callback_whose_state_it_cannot_see():
+    rows = (letter for letter in "abc")
+    dataset, _ = pairs.generated(lambda: rows)
+    with pytest.raises(Unhashable, match=r"<lambda> -> variable rows is a builtins\.generator"):
+        graph_hash(dataset)
+    assert graph_hash(dataset, version=1) != graph_hash(dataset, ignore="rows")
+
+
+def test_a_file_url_with_a_host_is_read_as_tensorflow_reads_it():
+    dataset = tf.data.TextLineDataset(f"file://localhost{Path(text('a.txt')).absolute()}")
+    key, before = graph_hash(dataset), elements(dataset)
+    text("a.txt", 1)
+    assert elements(dataset) != before and graph_hash(dataset) != key
 
 
 def test_refuses_a_graph_that_tensorflow_cannot_give():
@@ -204,18 +211,18 @@ def test_the_first_pass_ignores_what_was_read_before_a_file_changed(build, old, 
 
 def test_ingredients_show_what_differs():
     def differing(one, other):
-        assert set(one.ingredients) == {"graph", "element_spec", "version", "input_files"}
         return {
             name for name, digest in one.ingredients.items() if other.ingredients[name] != digest
         }
 
-    for case, ingredient in [
-        ("range", "graph"),
-        ("renamed dict key", "element_spec"),
-        ("text file", "input_files"),
-        ("version alone", "version"),
+    for case, ingredients in [
+        ("range", {"graph"}),
+        ("renamed dict key", {"element_spec"}),
+        ("text file", {"input_files", "file d/b.txt"}),
+        ("version alone", {"version"}),
+        ("generator's global", {"graph", "global SPLIT"}),
     ]:
-        assert differing(pairs.hash_side(case, 0), pairs.hash_side(case, 1)) == {ingredient}
+        assert differing(pairs.hash_side(case, 0), pairs.hash_side(case, 1)) == ingredients
 
 
 def test_relative_paths_differ_between_directories(monkeypatch):
@@ -223,7 +230,7 @@ def test_relative_paths_differ_between_directories(monkeypatch):
     for directory in (Path("one").absolute(), Path("two").absolute()):
         directory.mkdir()
         monkeypatch.chdir(directory)
-        hashes.add(graph_hash(tf.data.TextLineDataset(text("a.txt"))))
+        hashes.add(graph_hash(tf.data.TextLineDataset(text("a.txt", len(hashes)))))
     assert len(hashes) == 2
 
 
@@ -287,6 +294,8 @@ def test_a_dataset_read_from_blocks_needs_no_arguments(compression):
     assert key == graph_hash(blocks.read(["blocks"]))
     for path in Path("blocks").iterdir():
         pairs.stamp(path, 0)
+    assert key == graph_hash(blocks.read(["blocks"]))
+    max(Path("blocks").glob("*.tfrecord*")).write_bytes(b"other")
     assert key != graph_hash(blocks.read(["blocks"]))
 
 

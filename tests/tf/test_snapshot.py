@@ -61,7 +61,7 @@ def test_end_to_end(server, registry, root, tmp_path):
     assert list(found.record.dtype) == [tf.variant.as_datatype_enum, tf.float32.as_datatype_enum]
     assert found.features["ids"].dtype == tf.int64.as_datatype_enum
     assert found.metadata.element_spec and found.content_digest
-    assert set(found.ingredients) == {"graph", "element_spec", "version", "input_files"}
+    assert set(found.ingredients) >= {"graph", "element_spec", "version", "input_files"}
 
 
 def test_four_jobs_compute_each_element_once(server, registry, job, tmp_path):
@@ -80,7 +80,7 @@ def test_four_jobs_compute_each_element_once(server, registry, job, tmp_path):
         for dataset in (part(0, 30), [part(n, n + 25) for n in range(100, 300, 25)]):
             computed = []
             print("ready"), input()
-            read = snapreg.tf.snapshot(dataset, sys.argv[1], version=1)
+            read = snapreg.tf.snapshot(dataset, sys.argv[1], ignore="computed")
             print(len(computed), *(int(x) for x in read))
     """
     jobs = [job(code, tmp_path / "root", SNAPREG_ADDRESS=server.address) for _ in range(4)]
@@ -188,7 +188,7 @@ def test_reading_back_equals_the_source(snapshot, seed):
 def test_bad_input_is_refused_before_any_claim(registry, snapshot):
     def numbers(start):
         spec = tf.TensorSpec([], tf.int32)
-        rows = [start]  # the hash does not look into lists
+        rows = (row for row in [start])  # the hash cannot look into a generator
         return Dataset.from_generator(lambda: iter(rows), output_signature=spec)
 
     for error, dataset, options in [

@@ -5,7 +5,8 @@ KEY_BYTES = 256  # graph hashes, run ids, and the names of snapshots, labels and
 TEXT_BYTES = 1024  # volumes, label values, reasons and all other text
 PATH_BYTES = 4096  # URIs and paths
 
-LABELS = 64  # also ingredients
+LABELS = 64
+INGREDIENTS = 500
 BATCH = 1000  # entries in a request or a page
 FILES = 500_000
 REQUEST_VALUES = 750_000  # fields and entries at every depth, with each file as one

@@ -14,7 +14,16 @@ _WORDS = {
     "version": "the version",
     "input_files": "the input files",
     "parameters": "the parameters",
+    "called": "the function to call",
+    "reads": "the files that the build read",
+    "Python": "the release of Python",
 }
+# The other ingredients of a key are named by a kind, a space, and what is of that kind.
+_KINDS = (
+    *("function", "class", "module", "library", "argument", "default", "global", "variable"),
+    *("attribute", "import", "environment", "file", "listing", "pattern"),
+)
+_MOST_WORDS = 6
 _FATES = {
     pb.SNAPSHOT_STATE_WRITING: "has not finished",
     pb.SNAPSHOT_STATE_ABANDONED: "was abandoned",
@@ -67,8 +76,20 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
         if fate := _FATES.get(earlier.state):
             return f"Nothing changed, but the earlier snapshot {fate}."
         return "Nothing changed: both snapshots have the same key."
-    words = [_WORDS.get(name, f'"{name}"') for name in differences(snapshot, earlier)]
+    names = differences(snapshot, earlier)
+    if any(name.startswith(("file ", "listing ", "pattern ")) for name in names):
+        names = [name for name in names if name not in ("input_files", "reads")]
+    words = [_words(name) for name in names]
+    if len(words) > _MOST_WORDS:
+        words[_MOST_WORDS - 1 :] = [f"{len(words) - _MOST_WORDS + 1} more"]
     if not words:
         return "The graph hash changed, and no recorded ingredient says why."
     listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
     return f"{listed[0].upper()}{listed[1:]} changed."
+
+
+def _words(ingredient: str) -> str:
+    kind, _, name = ingredient.partition(" ")
+    if kind in _KINDS and name:
+        return f'the {kind.replace("environment", "environment variable")} "{name}"'
+    return _WORDS.get(ingredient, f'"{ingredient}"')

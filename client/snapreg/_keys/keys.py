@@ -1,47 +1,21 @@
-"""Keys: digests of everything that decides a dataset's content."""
+"""A key: the digest of everything that decides a dataset's content."""
 
-from collections.abc import Callable, Sequence
+import re
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from snapreg._keys.params import digest_json, digest_params
-from snapreg._keys.sources import ABSENT, Source, Sources, Stamps, named_sources
-from snapreg.errors import InputsChanged, Unhashable
+from snapreg._common import limits
+from snapreg._keys.digests import digest_json
+from snapreg._keys.files import InputFiles
 
+_DIGEST = re.compile("[0-9a-f]{64}")
+_NAMED_FILES = 100
 
-class InputFiles:
-    """Sources, and their files as they were at one moment."""
-
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
-        self._stamps = self._scan()
-
-    def digest(self) -> str:
-        return digest_json([sorted(stamps.items()) for stamps in self._stamps])
-
-    def check(self) -> None:
-        try:
-            current = self._scan()
-        except Unhashable as error:
-            raise InputsChanged(f"The inputs changed after they were hashed. {error}") from error
-        for then, now in zip(self._stamps, current, strict=True):
-            if then != now:
-                name = min(name for name, _ in then.items() ^ now.items())
-                raise InputsChanged(
-                    f"The input file {name!r} was {_change(name, then, now)} after the inputs were "
-                    "hashed. Run the job again once its inputs have settled."
-                )
-
-    def _scan(self) -> list[Stamps]:
-        try:
-            return [source.scan() for source in self._sources]
-        except OSError as error:
-            raise Unhashable(f"Cannot examine an input: {error}") from error
-
-
-def _change(name: str, then: Stamps, now: Stamps) -> str:
-    if now.get(name, ABSENT) == ABSENT:
-        return "removed"
-    return "added" if then.get(name, ABSENT) == ABSENT else "modified"
+# So that a text made from a key, such as f"{key}/{n}", leads back to it.
+_made: weakref.WeakValueDictionary[str, "Key"] = weakref.WeakValueDictionary()
+_last_formatted: deque["Key"] = deque(maxlen=16)
 
 
 class Key(str):
@@ -51,37 +25,123 @@ class Key(str):
     """
 
     ingredients: dict[str, str]
-    _files: InputFiles
-    _check_memory: Callable[[], object] | None
+    has_code: bool  # and so a build's reads are recorded
+    ignore: frozenset[str]
+    _files: list[InputFiles]
+    _memory_checks: list[Callable[[], object]]
 
     @classmethod
     def of(
         cls,
-        ingredients: dict[str, str],
-        files: InputFiles,
+        ingredients: Mapping[str, str],
+        files: Sequence[InputFiles],
         check_memory: Callable[[], object] | None = None,
+        *,
+        within: Sequence["Key"] = (),
+        has_code: bool = False,
+        ignore: Collection[str] = (),
     ) -> "Key":
-        """`check_memory` checks inputs that live in this process. A pickled key goes without it."""
-        ingredients = ingredients | {"input_files": files.digest()}
-        key = cls(digest_json(sorted(ingredients.items())))
-        key.ingredients, key._files, key._check_memory = ingredients, files, check_memory
+        """`check_memory` checks inputs that live in this process. A pickled key goes without it.
+
+        `within` holds the keys that the ingredients were made from, whose checks it keeps.
+        """
+        digests = [digest for each in files for digest in each.digests()]
+        ingredients = {**ingredients, "input_files": digest_json(digests)}
+        key = cls._join(digest_json(sorted(ingredients.items())), within)
+        if sum(map(len, files)) <= _NAMED_FILES:
+            for name, stamp in (item for each in files for item in each.items()):
+                ingredients[f"file {name.partition('?')[0] or stamp.location}"] = stamp.digest
+        key.ingredients = _within_limits(ingredients)
+        key._files += files
+        key._memory_checks += filter(None, [check_memory])
+        key.has_code |= has_code
+        key.ignore |= frozenset(ignore)
+        _made[str.__str__(key)] = key
         return key
 
-    def check_inputs(self) -> None:
-        """Raise `InputsChanged` if the inputs are no longer what this key was made from."""
-        self._files.check()
-        if self._check_memory:
-            self._check_memory()
+    @classmethod
+    def _join(cls, text: str, within: Sequence["Key"]) -> "Key":
+        key = cls(text)
+        key.ingredients = {}
+        key.has_code = any(other.has_code for other in within)
+        key.ignore = frozenset(name for other in within for name in other.ignore)
+        key._files = list({id(f): f for other in within for f in other._files}.values())
+        key._memory_checks = [check for other in within for check in other._memory_checks]
+        return key
+
+    def further(self, ingredients: Mapping[str, str]) -> "Key":
+        """The key of the same call where these ingredients count too."""
+        key = self._join(digest_json([self, sorted(ingredients.items())]), [self])
+        key.ingredients = _within_limits({**self.ingredients, **ingredients})
+        return key
+
+    def coverage(self) -> Callable[[str, str], bool]:
+        """A test of whether the key already holds a file, a listing or a pattern's matches."""
+        held = {stamp.location for files in self._files for _, stamp in files.items()}
+        listed = {place for files in self._files for place in files.directories}
+
+        def covers(kind: str, location: str) -> bool:
+            if kind == "file":
+                return location in held
+            return re.split(r"/[^/]*[*?\[]", location, maxsplit=1)[0] in listed
+
+        return covers
+
+    def check_inputs(self, is_output: Callable[[str], bool] = lambda path: False) -> None:
+        """Raise `InputsChanged` if the inputs are no longer what this key was made from.
+
+        A new file is no change if `is_output` says that the build made it.
+        """
+        for files in self._files:
+            files.check(is_output)
+        for check in self._memory_checks:
+            check()
+
+    def __format__(self, specification: str) -> str:
+        if not any(key is self for key in _last_formatted):  # it may have no other reference
+            _last_formatted.append(self)
+        return format(str.__str__(self), specification)
+
+    def __str__(self) -> str:
+        return format(self)
+
+    def __add__(self, other: str) -> str:
+        return format(self) + other
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_check_memory": None}
+        return vars(self) | {"_memory_checks": []}
 
 
-def make_key(params: object, *, sources: Sources = ()) -> Key:
-    """The key of a dataset that is decided by `params` and by the files in `sources`.
+def keys_within(text: str) -> list[Key]:
+    """The keys of this process that a text holds."""
+    if isinstance(text, Key):
+        return [text]
+    return list(filter(None, map(_made.get, _DIGEST.findall(text)))) if len(text) >= 64 else []
 
-    A source is a file, a directory, a glob pattern or an fsspec URL of one of these.
-    Raises `Unhashable` for a missing source, or a parameter whose value cannot be seen.
-    """
-    ingredients = {"parameters": digest_params(params, "params")}
-    return Key.of(ingredients, InputFiles(named_sources(sources)))
+
+def as_key(text: str) -> Key:
+    """The same text, with the checks of any key that it was made from."""
+    if not isinstance(text, str):
+        raise TypeError(f"a key is a string, not {type(text).__name__}; see snapreg.make_key")
+    if isinstance(text, Key):
+        return text
+    within = keys_within(text)
+    key = Key._join(text, within)
+    key.ingredients = _within_limits({n: d for k in within for n, d in k.ingredients.items()})
+    return key
+
+
+def _within_limits(ingredients: Mapping[str, str]) -> dict[str, str]:
+    """As the registry can store them. Of too many, the most numerous kind becomes one."""
+    fitted: dict[str, str] = {}
+    for name, digest in ingredients.items():
+        text = name.encode(errors="backslashreplace").replace(b"\0", b"\\0")
+        if len(text) > limits.KEY_BYTES:
+            text = text[:40] + b"..." + text[-(limits.KEY_BYTES - 43) :]
+        name = text.decode(errors="ignore")
+        fitted[name] = digest_json([fitted[name], digest]) if name in fitted else digest
+    while len(fitted) > limits.INGREDIENTS:
+        ((kind, _),) = Counter(name.partition(" ")[0] for name in fitted).most_common(1)
+        names = sorted(name for name in fitted if name.partition(" ")[0] == kind)
+        fitted[f"{kind} (one of many)"] = digest_json([(n, fitted.pop(n)) for n in names])
+    return fitted

@@ -1,42 +1,50 @@
-"""The identity of input files: their paths, sizes and times, and the contents of small ones."""
+"""Finds input files: those that a caller names, and those that values mention."""
 
-import datetime
-import functools
 import glob
-import heapq
 import os
+import pathlib
 import stat
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import xxhash
-
-from snapreg._storage.paths import StrPath, absolute, is_remote, local_path, walk
-from snapreg.errors import Unhashable
+from snapreg._keys.contents import Signature, outwait
+from snapreg._keys.digests import digest_bytes
+from snapreg._storage.paths import StrPath, absolute, is_remote, local_path
+from snapreg._storage.roots import MARKER
+from snapreg._storage.versions import versions
+from snapreg.errors import InvalidArgument, Unhashable
 
 Sources = StrPath | Iterable[StrPath]
-# For each file's full name, a text that changes when the file does.
-Stamps = dict[str, str]
 
-ABSENT = "absent"
-# What fsspec's file systems call the time or version of a file. S3's time has whole seconds only.
-_VERSION_FIELDS = (
-    *("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify"),
-    *("ETag", "etag", "generation", "blob_id"),
-)
-# How much of its input a scan reads, so that its cost does not grow with the dataset.
-_READ_FILES = 256
-_READ_BYTES = 16 * 2**20
+LISTED = "listed"  # the state of a directory, which counts only by what is in it
+
+
+class Content(pathlib.PosixPath):
+    """A path that counts in a key by what it holds, and not by where it lies."""
+
+
+def content(path: StrPath) -> pathlib.Path:
+    """`path`, marked so that a key leaves out where it lies.
+
+    Use it for a file or directory that machines keep in different places.
+    Raises `InvalidArgument` for a URL, which counts by its version tags and not by its bytes.
+    """
+    if is_remote(os.fspath(path)):
+        raise InvalidArgument("content() takes a local path. Pass a URL as it is.")
+    return Content(local_path(os.fspath(path)))
+
+
+class Found(NamedTuple):
+    name: str  # as it counts in the key
+    location: str  # an absolute path, or a URL
+    state: Signature | str  # a file that is yet to be read, or a text that stands for its contents
 
 
 class Source(Protocol):
     """Files that a dataset is made from."""
 
-    def scan(self) -> Stamps:
+    def scan(self) -> Iterable[Found]:
         """The files as they are now."""
 
 
@@ -45,130 +53,125 @@ def named_sources(sources: Sources) -> list[Source]:
     if isinstance(sources, str | bytes | os.PathLike):
         sources = [sources]
     try:
-        names = [os.fsdecode(source) for source in sources]
+        named = [(os.fsdecode(source), isinstance(source, Content)) for source in sources]
     except TypeError as error:
         raise Unhashable(f"sources= takes paths, glob patterns and URLs: {error}.") from None
     if isinstance(sources, set | frozenset):
-        names.sort()
-    if "" in names:
+        named.sort()
+    if any(not name for name, _ in named):
         raise Unhashable("sources= holds an empty path.")
-    here = os.getcwd()
-    return [
-        _Remote(name) if is_remote(name) else _Local(os.path.expanduser(local_path(name)), here)
-        for name in names
-    ]
+    return [_Named(name, os.getcwd(), anywhere) for name, anywhere in named]
 
 
-def stamp_files(paths: Iterable[str]) -> Stamps:
-    """Stamp local files. One that is not there is stamped too, so that its arrival shows."""
-    real_directory = functools.cache(os.path.realpath)
-    stamps, sizes, times = {}, {}, set()
-    for path in map(absolute, paths):
+def locate(path: str, working_directory: str) -> str:
+    return absolute(os.path.join(working_directory, os.path.expanduser(local_path(path))))
+
+
+def scan_path(name: str, location: str, *, strict: bool = True) -> Iterator[Found]:
+    """A file, or all that is under a directory, through links. Nothing if it is not there.
+
+    Unless `strict`, what cannot be data is left out: pipes, `.git` and virtual environments.
+    """
+    pending = [(name, location, frozenset[tuple[int, int]]())]
+    while pending:
+        name, location, above = pending.pop()
         try:
-            info = os.lstat(path)
-            if stat.S_ISLNK(info.st_mode):
-                info, place = os.stat(path), os.path.realpath(path)
-            else:
-                place = real_directory(os.path.dirname(path))
+            info = os.stat(location)
         except (FileNotFoundError, NotADirectoryError):
-            stamps[path] = ABSENT
             continue
         if stat.S_ISREG(info.st_mode):
-            # With the real place, turning a link such as `latest` to another copy is a change.
-            stamps[path] = f"{info.st_size} {info.st_mtime_ns} {place}"
-            sizes[path] = info.st_size
-            times.add(info.st_mtime_ns)
-        elif stat.S_ISDIR(info.st_mode):
-            stamps[path] = "directory"
-        else:
-            raise Unhashable(f"The input {path!r} is a pipe, socket or device. Copy it to a file.")
-    outwait(times)
-    # Archives and build tools can give every version of a file the same time.
-    for path in _smallest(sizes):
-        with suppress(PermissionError, FileNotFoundError):  # then the job cannot read it either
-            stamps[path] += f" {xxhash.xxh3_128_hexdigest(Path(path).read_bytes())}"
-    return stamps
+            yield Found(name, location, Signature.of(info))
+        elif not stat.S_ISDIR(info.st_mode):
+            if strict:
+                raise Unhashable(
+                    f"The input {location!r} is a pipe, socket or device. Copy it to a file."
+                )
+        elif (identity := (info.st_dev, info.st_ino)) not in above:
+            names, within = os.listdir(location), above | {identity}
+            if MARKER in names or (not strict and "pyvenv.cfg" in names):
+                continue
+            # An empty one may stand for a class with no examples.
+            yield Found(name, location, "empty directory" if above and not names else LISTED)
+            pending += [
+                (f"{name}/{each}", f"{location}/{each}", within)
+                for each in names
+                if each != "__pycache__" and (strict or each != ".git")
+            ]
 
 
-def outwait(times: Iterable[int]) -> None:
-    """Waits until a write would give a file another modification time than these, in ns.
-
-    The clock of a file system moves in ticks: 16 ms at most, or 2 s where times are whole seconds.
-    """
-    now = time.time_ns()
-    waits = ((0.02 if then % 10**9 else 2) - (now - then) / 1e9 for then in times if then <= now)
-    time.sleep(max(0, max(waits, default=0)))
+def scan_pattern(pattern: str, working_directory: str, *, strict: bool = True) -> Iterator[Found]:
+    expanded = os.path.expanduser(local_path(pattern))
+    for match in glob.glob(expanded, root_dir=working_directory, recursive=True):
+        yield from scan_path(match.rstrip("/"), locate(match, working_directory), strict=strict)
 
 
-def _smallest(sizes: dict[str, int]) -> Iterator[str]:
-    left = _READ_BYTES
-    for path in heapq.nsmallest(_READ_FILES, sizes, key=lambda path: (sizes[path], path)):
-        if (left := left - sizes[path]) >= 0:
-            yield path
+def scan_url(url: str) -> Iterator[Found]:
+    found = versions(url)
+    outwait(version.mtime for version in found.values())
+    return (Found(name, name, version.tag) for name, version in found.items())
 
 
-def _missing(name: str) -> Unhashable:
-    return Unhashable(f"The source {name!r} does not exist or matches no file.")
+def write_stamp(name: str, data: bytes) -> str:
+    """Tells one writing of a file from another of the same `data`. Imported ids are made of it."""
+    ((_, location, state),) = _Named(name, os.getcwd(), anywhere=False).scan()
+    if isinstance(state, str):
+        return f"{state} {name}"
+    outwait([state.mtime])
+    place = os.path.realpath(os.path.dirname(location))
+    return f"{state.size} {state.mtime} {place} {digest_bytes(data)}"
 
 
 @dataclass(frozen=True)
-class _Local:
-    """A file, directory or glob pattern."""
+class _Named:
+    """A file, directory, glob pattern or URL that has to exist."""
 
     name: str
     working_directory: str
+    anywhere: bool
 
-    def scan(self) -> Stamps:
-        base = self.working_directory
-        if os.path.exists(os.path.join(base, self.name)):  # even if it looks like a pattern
-            matches = [self.name]
-        elif glob.has_magic(self.name):
-            matches = glob.glob(self.name, root_dir=base, recursive=True)
+    def scan(self) -> Iterable[Found]:
+        if is_remote(self.name):
+            found, location = list(scan_url(self.name)), self.name
         else:
-            matches = []
-        if not matches:
-            raise _missing(os.path.join(base, self.name))
-        return stamp_files(file for match in matches for file in walk(os.path.join(base, match)))
+            location = locate(self.name, self.working_directory)
+            if os.path.exists(location):  # even if it looks like a pattern
+                name = "" if self.anywhere else os.path.normpath(local_path(self.name))
+                return scan_path(name, location)
+            found = list(scan_pattern(self.name, self.working_directory))
+        if not found:
+            raise Unhashable(f"The source {location!r} does not exist or matches no file.")
+        return found
 
 
-def _mtime_ns(info: dict[str, Any]) -> int:
-    """The time of a file on a store with no version tags, such as SFTP or HDFS. Else 0."""
-    mtime = info.get("mtime")
-    seconds = mtime.timestamp() if isinstance(mtime, datetime.datetime) else mtime
-    return int(seconds * 10**6) * 1000 if isinstance(seconds, int | float) else 0
+class Mention(NamedTuple):
+    path: str
+    where: str  # the way to it, for errors
 
 
 @dataclass(frozen=True)
-class _Remote:
-    """A file, directory or glob pattern behind an fsspec URL."""
+class Mentioned:
+    """Paths, patterns and URLs among a function's values, by the name under which each counts."""
 
-    url: str
+    paths: dict[str, Mention]
+    working_directory: str
+    vouched: bool
 
-    def scan(self) -> Stamps:
-        import fsspec
+    def scan(self) -> Iterator[Found]:
+        for name, (path, where) in self.paths.items():
+            try:
+                yield from list(self._scan(name, path))
+            except (OSError, Unhashable) as error:
+                if not self.vouched:
+                    raise Unhashable(
+                        f"{where} names files that cannot be examined: {error}. If they do not "
+                        "decide the data, put the variable or the path in ignore=. If they do, "
+                        "pass version= with a value that you change whenever they change."
+                    ) from error
 
-        try:
-            fs, path = fsspec.core.url_to_fs(self.url)
-        except (ImportError, ValueError) as error:
-            raise Unhashable(f"Cannot open the source {self.url!r}: {error}") from error
-        fs.invalidate_cache()
-        if fs.exists(path):
-            matches = {path: fs.info(path)}
-        elif not (matches := fs.glob(path, detail=True)):
-            raise _missing(self.url)
-        files: dict[str, dict[str, Any]] = {}
-        for name, info in matches.items():
-            files |= fs.find(name, detail=True) if info["type"] == "directory" else {name: info}
-        outwait(_mtime_ns(info) for info in files.values())
-        return {fs.unstrip_protocol(name): self._stamp(info) for name, info in files.items()}
-
-    def _stamp(self, info: dict[str, Any]) -> str:
-        # A store that only ever replaces files whole may keep just their creation time.
-        fields = [field for field in _VERSION_FIELDS if info.get(field)] or ["created"]
-        if not info.get(fields[0]):
-            raise Unhashable(
-                f"The source {self.url!r} has no modification time, so a change would go unseen. "
-                "Copy it to storage that has one."
-            )
-        # The URL holds the host, which some file systems leave out of their names.
-        return " ".join(map(str, [info["size"], *(info[field] for field in fields), self.url]))
+    def _scan(self, name: str, path: str) -> Iterator[Found]:
+        if is_remote(path):
+            return scan_url(path)
+        location = locate(path, self.working_directory)
+        if glob.has_magic(path) and not os.path.exists(location):
+            return scan_pattern(path, self.working_directory, strict=False)
+        return scan_path(name, location, strict=False)

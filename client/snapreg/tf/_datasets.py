@@ -14,6 +14,7 @@ from snapreg._datasets.getting import OnUnavailable, get_all
 from snapreg._datasets.materialize import with_part_label
 from snapreg._datasets.progress import report_progress
 from snapreg._default import client_or_default
+from snapreg._keys.making import Ignore
 from snapreg._keys.sources import Sources
 from snapreg._rpc.messages import ours
 from snapreg._storage.paths import StrPath
@@ -22,7 +23,7 @@ from snapreg.errors import Diverged, Error, InvalidArgument, Misuse
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _private as private
 from snapreg.tf import _saved as saved
-from snapreg.tf._hashing import HashedPipeline
+from snapreg.tf._hashing import Callbacks, HashedPipeline
 from snapreg.v1 import resources_pb2 as pb
 from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
@@ -36,6 +37,7 @@ def snapshot(
     labels: Mapping[str, str] | None = None,
     sources: Sources | None = None,
     version: object = None,
+    ignore: Ignore = (),
     compression: str | None = None,
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
@@ -43,7 +45,7 @@ def snapshot(
     """The dataset's elements, read from files under `root` that only one job has to write.
 
     A list of datasets is a dataset in parts: jobs build them side by side, and read them in order.
-    `sources` and `version` are as in `graph_hash`, `timeout` and `on_unavailable` as in
+    `sources`, `version` and `ignore` are as in `graph_hash`, `timeout` and `on_unavailable` as in
     `Client.materialize`. `compression` is None or "gzip".
     """
     if not tf.executing_eagerly():
@@ -55,9 +57,9 @@ def snapshot(
     if sources is not None and not isinstance(sources, str | os.PathLike | set | frozenset):
         sources = list(sources)  # every part reads it
 
-    recipes = []
+    recipes, callbacks = [], Callbacks(version, ignore)
     for index, part in enumerate(parts):
-        pipeline = HashedPipeline(part, sources=sources, version=version)
+        pipeline = HashedPipeline(part, sources=sources, version=version, callbacks=callbacks)
         recipes.append(
             _recipe(
                 pipeline,

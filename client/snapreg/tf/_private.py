@@ -124,11 +124,19 @@ class _Stage(dataset_ops.UnaryDataset):  # type: ignore[misc]
 
 
 def callback(token: bytes) -> Any:
-    """The Python callable behind an op's token, or None. It may be inside a wrapper function."""
+    """The user's callable behind an op's token, or None."""
     function = script_ops._py_funcs.get(token.decode())
     if isinstance(function, script_ops.EagerFunc):
         function = function._func
-    owner = getattr(getattr(function, "__wrapped__", None), "__self__", None)
+    # TensorFlow wraps it to keep AutoGraph out, and again if it takes or gives ragged tensors.
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("tensorflow."):
+        held = inspect.getclosurevars(function).nonlocals
+        if "generator_state" in held:
+            return held["generator_state"]._generator
+        if "func" not in held:
+            break
+        function = held["func"]
+    owner = getattr(function, "__self__", None)
     is_generator = isinstance(owner, dataset_ops.DatasetV2._GeneratorState)
     return owner._generator if is_generator else function  # type: ignore[union-attr]
 

@@ -27,7 +27,7 @@ _REQUIRED_KEY = _KEY._replace(required=True)
 _URI = Constraint(text_bytes=limits.PATH_BYTES)
 _PATH = _URI._replace(relative_path=True)
 _LABELS = Constraint(entries=limits.LABELS, label_names=True)
-_INGREDIENTS = Constraint(entries=limits.LABELS)
+_INGREDIENTS = Constraint(entries=limits.INGREDIENTS)
 _STATE = Constraint(between=(0, max(resources_pb2.SnapshotState.values())))
 
 # Fields that mean the same in several messages.

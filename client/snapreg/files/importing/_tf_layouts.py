@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from snapreg._common import limits
-from snapreg._keys.sources import named_sources
+from snapreg._keys.sources import write_stamp
 from snapreg._storage import trees
 from snapreg._storage.roots import Root
 from snapreg.errors import Damaged
@@ -44,8 +44,8 @@ def identity(parent: Root, name: str) -> str:
     data = _read(parent, f"{name}/{METADATA}")
     if not _is_distributed(data):
         return digest(data)  # it holds a random run id
-    (metadata,) = named_sources([parent.locate(f"{name}/{METADATA}")])
-    return digest(data, *metadata.scan().values(), str(parent.exists(f"{name}/DONE")))
+    stamp = write_stamp(parent.locate(f"{name}/{METADATA}"), data)
+    return digest(data, stamp, str(parent.exists(f"{name}/DONE")))
 
 
 def describe(parent: Root, name: str) -> Snapshot:

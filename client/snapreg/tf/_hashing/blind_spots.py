@@ -37,7 +37,7 @@ def _writes(node: Node) -> bool:
 
 def _hidden_behaviour(node: Node) -> str | None:
     if node.op in ops.PYTHON_CALLBACKS:
-        return "runs Python code (py_function, numpy_function or from_generator)"
+        return None  # their Python is keyed apart
     if node.op in ("CacheDataset", "CacheDatasetV2") and node.constant("filename") != [b""]:
         return "serves a cache file that an earlier run may have left"
     if node.op in ops.STATELESS_BUT_OPAQUE:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from snapreg._keys.params import digest_json
+from snapreg._keys.digests import digest_json
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import is_unknown_state
 from snapreg.tf._hashing.graph import (

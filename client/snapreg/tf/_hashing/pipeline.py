@@ -6,13 +6,14 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.example.example_parser_configuration_pb2 import VarLenFeatureProto
 
-from snapreg._keys.keys import InputFiles, Key
-from snapreg._keys.params import digest_params
+from snapreg._keys.files import InputFiles
+from snapreg._keys.keys import Key
+from snapreg._keys.making import Ignore, digest_value
 from snapreg._keys.sources import Sources, named_sources
 from snapreg.errors import InputsChanged, Unhashable
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import blind_spots, changes_resources
-from snapreg.tf._hashing.callbacks import callback_digests
+from snapreg.tf._hashing.callbacks import Callbacks, callback_digests, callback_ingredients
 from snapreg.tf._hashing.digest import graph_digest
 from snapreg.tf._hashing.features import read_features
 from snapreg.tf._hashing.first_pass import needs_copy, rebuild
@@ -26,8 +27,15 @@ class HashedPipeline:
     """A dataset's `key` and `var_len_features`, from one reading of its graph."""
 
     def __init__(
-        self, dataset: tf.data.Dataset, *, sources: Sources | None = None, version: object = None
+        self,
+        dataset: tf.data.Dataset,
+        *,
+        sources: Sources | None = None,
+        version: object = None,
+        ignore: Ignore = (),
+        callbacks: Callbacks | None = None,
     ) -> None:
+        """The parts of one dataset share `callbacks`, so that each function is walked once."""
         graph = Graph(dataset)
         refuse_shared_draws(graph)
         paths = ReadPaths(graph)
@@ -43,20 +51,24 @@ class HashedPipeline:
             patterns=paths.given_to(ops.PATTERN_READERS),
         )
         self._dataset = dataset
-        self._has_hidden_state, self._started = bool(hidden), False
-        self._callbacks = callback_digests(graph)  # only once: running them may change their state
+        python = (callbacks or Callbacks(version, ignore)).keys(graph)
+        self._has_hidden_state, self._started = bool(hidden or python), False
+        self._callbacks = callback_digests(python)  # only once: running them may change their state
         self._digest = graph_digest(graph, self._callbacks)
         # A resource that is written to cannot be expected to stay the same. `version` vouches.
         self._read_only = not changes_resources(graph)
         self._needs_copy = needs_copy(graph, read_only=self._read_only)
         watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
-        ingredients = {
+        ingredients = callback_ingredients(python) | {
             "graph": self._digest,
-            "element_spec": digest_params(_describe(dataset.element_spec), "element_spec"),
-            "version": digest_params(version, "version"),
+            "element_spec": digest_value(_describe(dataset.element_spec), "element_spec"),
+            "version": digest_value(version, "version"),
         }
         self.key = Key.of(
-            ingredients, InputFiles([found, *named]), self._unchanged_graph if watch else None
+            ingredients,
+            [InputFiles([found, *named])],
+            self._unchanged_graph if watch else None,
+            within=list(python.values()),
         )
         self.var_len_features = read_features(graph)
 
@@ -68,7 +80,7 @@ class HashedPipeline:
         if self._started and self._has_hidden_state:
             raise InputsChanged(
                 "The pipeline has to be written a second time, but the first may have used up "
-                "an iterator or changed other state that version= stands for. Run the job again."
+                "an iterator or changed other state outside the graph. Run the job again."
             )
         self._started = True
         if not self._needs_copy:
@@ -87,15 +99,19 @@ class HashedPipeline:
 
 
 def graph_hash(
-    dataset: tf.data.Dataset, *, sources: Sources | None = None, version: object = None
+    dataset: tf.data.Dataset,
+    *,
+    sources: Sources | None = None,
+    version: object = None,
+    ignore: Ignore = (),
 ) -> Key:
     """The key of the data in a pipeline's first pass: equal only if that data is.
 
     Raises `Unhashable` where the graph does not show what decides the data. Then `sources`
-    names the files that the pipeline reads, and `version` stands for the code or state that
-    cannot be seen; it takes whatever `make_key` takes as parameters.
+    names the files that the pipeline reads, and `version` stands for state that cannot be seen.
+    `ignore` names the variables of Python callbacks that do not decide the data.
     """
-    return HashedPipeline(dataset, sources=sources, version=version).key
+    return HashedPipeline(dataset, sources=sources, version=version, ignore=ignore).key
 
 
 def var_len_features(dataset: tf.data.Dataset) -> dict[str, VarLenFeatureProto]:

@@ -15,7 +15,8 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from snapreg._keys.keys import make_key
+from snapreg import content, make_key
+from snapreg._keys.keys import as_key
 from snapreg.errors import InputsChanged, Unhashable
 
 
@@ -38,15 +39,10 @@ class Tagged(str):
     pass
 
 
-@pytest.fixture(autouse=True)
-def in_empty_directory(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(name, content="abc", mtime_ns=10**18):
+def write(name, text="abc", mtime_ns=10**18):
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content)
+    path.write_text(text)
     os.utime(path, ns=(mtime_ns, mtime_ns))
     return path
 
@@ -66,13 +62,14 @@ def test_different_parameters_have_different_keys():
         *(Config(1), Config(2), OtherConfig(1), extended, collections.namedtuple("N", "size")(1)),
         *(Split.TRAIN, Split.TEST, Path("1"), Path("2"), datetime.date(2020, 1, 1), "2020-01-01"),
         *(collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=2, a=1)),
+        Tagged("1"),
     ]
     assert len({make_key(value) for value in values}) == len(values)
 
 
 def test_order_of_dicts_and_sets_is_ignored_in_any_process():
     code = (
-        "import sys; from snapreg._keys.keys import make_key;"
+        "import sys; from snapreg import make_key;"
         "print(make_key({'b': set('abcdef'), 1: None}));"
         "assert not {'fsspec', 'tensorflow'} & set(sys.modules)"
     )
@@ -81,26 +78,43 @@ def test_order_of_dicts_and_sets_is_ignored_in_any_process():
     assert printed.strip() == make_key({1: None, "b": set("fedcba")})
 
 
-@pytest.mark.parametrize("value", [object(), len, lambda: 1, Config, iter([]), Tagged("a")])
-def test_opaque_parameters_are_refused_by_place(value):
-    with pytest.raises(Unhashable, match=r"params\['steps'\]\[1\]\.size is a "):
-        make_key({"steps": [0, Config(value)]})
+Pair = collections.namedtuple("Pair", "left right")
 
 
-def test_a_cycle_is_refused():
-    params = []
-    params.append(params)
-    with pytest.raises(Unhashable, match="contains itself"):
-        make_key(params)
+def test_plain_parameters_keep_the_keys_that_earlier_releases_gave():
+    assert [make_key(value) for value in PLAIN] == RELEASED
+
+
+PLAIN = [
+    {"tokenizer": "bpe", "max_length": 512, "lower": True, "rate": 0.1, "none": None},
+    [list(range(20)), ("\u00e9", b"\xff"), {"b", "a"}, {n: str(n) for n in range(20)}, 1j],
+    [datetime.date(2020, 1, 2), decimal.Decimal("1.0"), collections.OrderedDict(b=1, a=2)],
+    [argparse.Namespace(b=1, a={"y": 1, "x": 2}), Config(1), Split.TEST, Pair(1, 2)],
+]
+RELEASED = [
+    "58e0cb73d2e12291cfdb1fd602856d20430b5f085066b59eb1ede5d5d7537410",
+    "3e07c5cf6680eabb52feed738c40b8f87f80c039fd469e8f8b0b41030627d64f",
+    "191600986549d447928a021fa093dd9888cfd8d94c55633d7527d0e3f1971110",
+    "e68807fcf21ec96d11a73d92008b05efb6a5c51e2c73a1b97246400c82e5079a",
+]
+
+
+def test_a_key_within_another_keeps_its_check():
+    inner = key_of(write("a.txt"))
+    outers = [make_key({"up": inner}), make_key([f"{inner}/7"]), as_key(f"{key_of('a.txt')}/7")]
+    assert outers[0] != make_key({"up": key_of(write("b.txt", "other"))})
+    write("a.txt", "changed")
+    for outer in outers:
+        with pytest.raises(InputsChanged, match=r"a\.txt' was modified"):
+            outer.check_inputs()
 
 
 @pytest.mark.parametrize("source", ["d/sub/a.txt", "d", "d/**/*.txt", "d/s*"])
-@pytest.mark.parametrize("change", [{"content": "longer"}, {"mtime_ns": 10**18 + 1000}])
-def test_a_modified_file_changes_the_key_and_fails_the_check(source, change):
+def test_a_modified_file_changes_the_key_and_fails_the_check(source):
     write("d/sub/a.txt")
     key = key_of(source)
     key.check_inputs()
-    write("d/sub/a.txt", **change)
+    write("d/sub/a.txt", "abd")
     after = key_of(source)
     assert after != key
     assert after.ingredients["parameters"] == key.ingredients["parameters"]
@@ -109,27 +123,30 @@ def test_a_modified_file_changes_the_key_and_fails_the_check(source, change):
         key.check_inputs()
 
 
-def test_a_small_file_rewritten_with_its_size_and_time_changes_the_key():
-    os.truncate(write("d/huge"), 2**40)  # sparse, and far too large to read
-    write("d/labels.txt", "abc")
+@pytest.mark.parametrize(("count", "size"), [(1, 17 * 2**20), (300, 3)])
+def test_a_file_rewritten_with_its_size_and_time_changes_the_key(count, size):
+    for number in range(count):
+        last = write(f"d/{number:03}", "a" * size)
+    time.sleep(0.03)  # so that the digests are remembered
     key = key_of("d")
-    write("d/labels.txt", "abd")
+    write(last, "a" * (size - 1) + "b")
     assert key_of("d") != key
-    with pytest.raises(InputsChanged, match=r"labels\.txt' was modified"):
+
+
+def test_the_same_bytes_keep_the_key_but_not_while_a_build_may_be_reading():
+    key = key_of(write("a.txt"))
+    assert key_of(write("a.txt", mtime_ns=10**18 + 1000)) == key
+    with pytest.raises(InputsChanged, match=r"a\.txt' was modified"):
         key.check_inputs()
 
 
-@pytest.mark.parametrize(
-    ("tick", "scheme"), [(10**7 + 1, ""), (10**9, ""), (10**9, "local://")]
-)  # the last goes through fsspec
-def test_a_large_file_rewritten_on_a_coarse_clock_changes_the_key(tick, scheme, tmp_path):
+@pytest.mark.parametrize("tick", [10**7 + 1, 10**9])
+def test_a_remote_file_rewritten_on_a_coarse_clock_fails_the_check(tick):
     def rewrite():
-        now = time.time_ns() // tick * tick
-        os.utime("large", ns=(now, now))
+        write("large", mtime_ns=time.time_ns() // tick * tick)
 
-    os.truncate(write("large"), 2**30)
     rewrite()
-    key = key_of(f"{scheme}{tmp_path}/large")
+    key = key_of(f"local://{Path.cwd()}/large")
     rewrite()
     with pytest.raises(InputsChanged, match="large' was modified"):
         key.check_inputs()
@@ -173,11 +190,16 @@ def test_bad_sources_are_refused(source, cause):
         key_of(source)
 
 
-def test_spellings_of_one_path_agree(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    write("d/a[1].txt")
-    spellings = ["d", "./d/", "d/../d", "~/d", tmp_path / "d", f"file://{tmp_path}/d", "d/a[1].txt"]
-    assert {make_key({}, sources=source) for source in spellings} == {key_of("d")}
+def test_a_path_counts_as_it_is_spelt_unless_it_is_content(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    write("d/a[1].txt"), write("copy/a[1].txt")
+    assert key_of("d") == key_of("./d/") == key_of(Path("d")) != key_of("copy")
+    assert key_of(Path("d").absolute()) == key_of(f"file://{Path.cwd()}/d") != key_of("d")
+    assert key_of(content("d")) == key_of(content("copy")) == key_of(content("~/d"))
+    assert make_key(content("d")) == make_key(content("copy")) != make_key(Path("d"))
+    before = make_key(content("copy")), key_of("copy/a[1].txt")
+    write("copy/a[1].txt", "other")
+    assert not {*before} & {make_key(content("copy")), key_of("copy/a[1].txt")}
 
 
 def test_order_counts_in_a_list_of_sources_but_not_in_a_set():
@@ -189,7 +211,7 @@ def test_order_counts_in_a_list_of_sources_but_not_in_a_set():
 def test_working_directories_never_collide(tmp_path, monkeypatch):
     keys = []
     for directory in ("one[1]", "two"):
-        write(tmp_path / directory / "a.txt")
+        write(tmp_path / directory / "a.txt", directory)
         monkeypatch.chdir(tmp_path / directory)
         keys += [key_of("*.txt"), make_key(Path("a.txt"))]
     assert len(set(keys)) == 4
@@ -201,9 +223,10 @@ def test_links_are_followed():
     os.mkdir("d")
     os.symlink("../v1/deep", "d/latest")
     os.symlink(".", "d/loop")
-    assert key_of("d/latest/../a.txt") == key_of("v1/a.txt")
+    write("d/a.txt", "not this one")
+    assert key_of(content("d/latest/../a.txt")) == key_of(content("v1/a.txt"))
     key = key_of("d")
-    write("v2/b.txt")
+    write("v2/b.txt", "other")
     os.remove("d/latest")
     os.symlink("../v2", "d/latest")
     os.remove("v2/a.txt")

@@ -1,0 +1,192 @@
+"""What a function's bytecode does, and what it takes from outside.
+
+Bytecode is what runs. The source file may have been edited since, and a notebook has none.
+"""
+
+import dis
+import functools
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, Literal, NamedTuple
+
+from snapreg._keys.digests import digest_text
+
+# One step from a value to a part of it: `.size`, `["size"]` or `/ "size"`.
+Step = tuple[Literal[".", "[", "/"], str]
+# The steps that follow one use of a variable. With none, the code uses its whole value.
+Chain = tuple[Step, ...]
+
+_PADDING = {"NOP", "EXTENDED_ARG", "PRECALL", "NOT_TAKEN"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
+_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_CELL = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
+_SHARED = _GLOBAL | _CELL
+_USES_A_KEY = {"BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR", "COMPARE_OP"}
+_DIVISION = {("BINARY_TRUE_DIVIDE", ""), ("BINARY_OP", "/")}
+# Python 3.13 fuses two instructions if they are on one line.
+_FUSED = {
+    "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
+    "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
+    "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST", "LOAD_FAST"),
+}
+
+
+class Import(NamedTuple):
+    """An import inside a function, which binds `variable` to `chain` of what it returns."""
+
+    module: str
+    level: int
+    names: tuple[str, ...]
+    chain: Chain
+    variable: str | None  # None if other functions can see it too
+
+
+@dataclass
+class Summary:
+    """Of one function, with the functions, classes and comprehensions inside it."""
+
+    logic: str = ""
+    globals: dict[str, set[Chain]] = field(default_factory=lambda: defaultdict(set))
+    # Arguments, local variables and the closure. Inner functions' own are mixed in, by name.
+    locals: dict[str, set[Chain]] = field(default_factory=lambda: defaultdict(set))
+    imports: list[Import] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    # The texts that may name files: not the "data" of `row["data"]`.
+    possible_paths: set[str] = field(default_factory=set)
+
+    def uses(self, variable: str) -> set[Chain]:
+        """How an argument or a variable of the closure is used. If not at all, it counts whole."""
+        if () in self.globals.get("vars", ()) or "locals" in self.globals:
+            return {()}
+        return self.locals.get(variable) or {()}
+
+
+class _Instruction(NamedTuple):
+    name: str
+    value: Any
+    detail: str
+    offset: int
+    jumps: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def summarize(code: CodeType) -> Summary:
+    summary = Summary()
+    summary.logic = _read(code, summary)
+    return summary
+
+
+def _read(code: CodeType, summary: Summary) -> str:
+    """Adds to `summary`, and returns a digest that ignores docstrings, lines and the file."""
+    bytecode = dis.Bytecode(code)
+    steps = _instructions(bytecode)
+    place = functools.partial(bisect_left, [step.offset for step in steps])
+    cells = {*code.co_cellvars, *code.co_freevars}
+    logic: list[object] = [
+        (code.co_name, code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+        (code.co_flags & 0x3AC, code.co_varnames, code.co_freevars),  # *, **, yield and async
+        [
+            (place(entry.start), place(entry.end), place(entry.target), entry.depth)
+            for entry in getattr(bytecode, "exception_entries", ())
+        ],
+    ]
+    consumed = 0  # instructions before this one are part of a chain
+    for index, (name, value, detail, _, jumps) in enumerate(steps):
+        if jumps:
+            value = place(value)
+        elif name.endswith("_CONST") or name == "KW_NAMES":
+            following = steps[index + 1].name if index + 1 < len(steps) else ""
+            is_path = name != "KW_NAMES" and following not in _USES_A_KEY
+            is_path &= following not in ("BUILD_CONST_KEY_MAP", "IMPORT_NAME")
+            value = _constant(value, summary, is_path and index >= consumed)
+        elif name in _ATTRIBUTE:
+            summary.attributes.add(value)
+        elif name == "IMPORT_NAME":
+            summary.imports += _imports(steps, index)
+        # LOAD_FAST of a cell only hands it to an inner function, whose uses are read too.
+        elif name in _SHARED or (name.startswith("LOAD_FAST") and value not in cells):
+            chain, consumed = _chain(steps, index)
+            (summary.globals if name in _GLOBAL else summary.locals)[value].add(chain)
+        logic.append((name, value, detail))
+    return digest_text(repr(logic))
+
+
+def _instructions(bytecode: dis.Bytecode) -> list[_Instruction]:
+    steps: list[_Instruction] = []
+    for step in bytecode:
+        name, value = step.opname, step.argval
+        if name in _FUSED:
+            pairs = zip(_FUSED[name], value, strict=True)
+            steps += [_Instruction(*pair, "", step.offset, False) for pair in pairs]
+        elif name == "STORE_NAME" and value in ("__doc__", "__firstlineno__"):
+            steps.pop()  # in the body of a class
+        elif name not in _PADDING:
+            jumps = step.opcode in _JUMPS
+            if step.opcode in dis.hasconst and step.arg is not None:
+                value, detail = bytecode.codeobj.co_consts[step.arg], ""
+            else:
+                detail = "" if jumps or step.argrepr == value else step.argrepr
+            steps.append(_Instruction(name, value, detail, step.offset, jumps))
+    return steps
+
+
+def _constant(value: object, summary: Summary, is_path: bool) -> object:
+    if isinstance(value, CodeType):
+        return ["code", _read(value, summary)]
+    if isinstance(value, tuple):
+        return tuple(_constant(item, summary, is_path) for item in value)
+    if isinstance(value, frozenset):
+        return ["set", sorted(repr(_constant(item, summary, is_path)) for item in value)]
+    if isinstance(value, str):
+        summary.texts.add(value)
+        if is_path:
+            summary.possible_paths.add(value)
+    return value
+
+
+def _chain(steps: list[_Instruction], start: int) -> tuple[Chain, int]:
+    """What is taken from the variable that `start` loads, and the index after that."""
+    chain: list[Step] = []
+    index = start + 1
+    # TensorFlow's AutoGraph rewrites each use of `x` as `ag__.ld(x)`.
+    before = [step.value for step in steps[max(0, start - 2) : start]]
+    if before == ["ag__", "ld"] and steps[index].name.startswith("CALL"):
+        index += 1
+    while index + 1 < len(steps):
+        step, following = steps[index], steps[index + 1]
+        if step.name in _ATTRIBUTE:
+            chain.append((".", step.value))
+            index += 1
+            continue
+        if step.name != "LOAD_CONST" or not isinstance(step.value, str):
+            break
+        if following.name == "BINARY_SUBSCR":
+            chain.append(("[", step.value))
+        elif (following.name, following.detail) in _DIVISION:
+            chain.append(("/", step.value))
+        else:
+            break
+        index += 2
+    return tuple(chain), index
+
+
+def _imports(steps: list[_Instruction], start: int) -> list[Import]:
+    level, names = steps[start - 2].value, steps[start - 1].value or ()
+    found: list[Import] = []
+    chain: Chain = ()
+    for step in steps[start + 1 :]:
+        if step.name == "IMPORT_FROM":
+            chain += ((".", step.value),)
+        elif step.name.startswith("STORE_"):
+            shared = step.name in ("STORE_GLOBAL", "STORE_NAME")
+            variable = None if shared else step.value
+            found.append(Import(steps[start].value, level, names, chain, variable))
+            chain = ()
+            if len(found) >= len(names):
+                break
+    return found

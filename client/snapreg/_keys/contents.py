@@ -1,0 +1,197 @@
+"""Digests of local files. Each is read once, and then remembered for as long as `stat` agrees.
+
+The memo only saves reading, and is never part of a key. So failing to use it is no error.
+"""
+
+import logging
+import os
+import secrets
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
+
+import xxhash
+
+log = logging.getLogger("snapreg.progress")
+
+UNREADABLE = "unreadable"
+_SHARDS = 256
+_SHARD_ENTRIES = 2_000_000  # beyond this, the oldest are forgotten
+_LOCK_BYTES = 32 * 2**20  # from this size on, waiting for another job beats reading too
+_SLOWEST_DISK = 20 * 2**20  # bytes a second; a job that holds a lock for longer has stalled
+_REPORT_SECONDS = 5.0
+
+
+class Signature(NamedTuple):
+    """No write leaves all of these as they were, once the file system's clock has ticked."""
+
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+
+    @classmethod
+    def of(cls, info: os.stat_result) -> "Signature":
+        return cls(info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+
+
+def tick(then: int) -> float:
+    """How long a file system that gave this time, in ns, may go on giving it, in seconds."""
+    return 0.02 if then % 10**9 else 2
+
+
+def outwait(times: Iterable[int]) -> None:
+    """Waits until a write would give a file another modification time than these, in ns."""
+    now = time.time_ns()
+    waits = (tick(then) - (now - then) / 1e9 for then in times if then <= now)
+    time.sleep(max(0, max(waits, default=0)))
+
+
+def own_memo() -> str:
+    from platformdirs import user_cache_dir
+
+    return os.path.join(user_cache_dir("snapreg"), "contents")
+
+
+def digest_files(files: Mapping[str, Signature], shared: str | None) -> dict[str, str]:
+    """By absolute path. `shared` is a directory for a memo that other machines use too."""
+    by_shard: dict[int, list[str]] = defaultdict(list)
+    for path in files:
+        by_shard[zlib.crc32(os.fsencode(path.rpartition("/")[0])) % _SHARDS].append(path)
+    directories = [own_memo(), *([shared] if shared else [])]
+    digests: dict[str, str] = {}
+    progress = _Progress(len(files), digests)
+    for shard, paths in sorted(by_shard.items()):
+        memos = [_memo(f"{directory}/{shard:02x}") for directory in directories]
+        if not (paths := _recall(memos, paths, files, digests)):
+            continue
+        with _one_reader(memos[-1], sum(files[path].size for path in paths)):
+            learnt = {}
+            for path in _recall(memos, paths, files, digests):
+                digests[path], is_settled = _read(path, files[path], progress)
+                if is_settled:
+                    learnt[_name(path)] = _entry(files[path], digests[path])
+            for memo in memos:
+                memo.add(learnt)
+    return digests
+
+
+def _recall(
+    memos: Sequence["_Memo"],
+    paths: list[str],
+    files: Mapping[str, Signature],
+    digests: dict[str, str],
+) -> list[str]:
+    """Fills in `digests`, and returns the paths that no memo knows."""
+    for memo in memos:
+        if not paths:
+            break
+        entries, unknown = memo.entries(), []
+        for path in paths:
+            entry = entries.get(_name(path), "")
+            if entry and entry == _entry(files[path], entry[:32]):
+                digests[path] = entry[:32]
+            else:
+                unknown.append(path)
+        paths = unknown
+    return paths
+
+
+def _name(path: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(path))
+
+
+def _entry(signature: Signature, digest: str) -> str:
+    """It checks itself, so a line that two writers have mangled matches no file."""
+    return digest + xxhash.xxh3_64_hexdigest(f"{signature[:]}{digest}".encode())
+
+
+def _read(path: str, signature: Signature, progress: "_Progress") -> tuple[str, bool]:
+    """A file's digest, and whether any later write is sure to change its signature."""
+    is_old = time.time_ns() - signature.ctime > tick(signature.ctime) * 1e9
+    digest = xxhash.xxh3_128()
+    try:
+        with open(path, "rb", buffering=0) as file:
+            while chunk := file.read(min(signature.size + 4096, 1 << 20)):
+                digest.update(chunk)
+                progress.add(path, len(chunk))
+            return digest.hexdigest(), is_old and Signature.of(os.fstat(file.fileno())) == signature
+    except PermissionError:  # then the job cannot read it either
+        return UNREADABLE, False
+
+
+@contextmanager
+def _one_reader(memo: "_Memo", size: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        if size >= _LOCK_BYTES:
+            from filelock import FileLock
+
+            with suppress(OSError, NotImplementedError):  # a time-out is an OSError
+                stack.enter_context(FileLock(f"{memo.path}.lock", timeout=size / _SLOWEST_DISK))
+        yield
+
+
+class _Memo:
+    """A file of lines that jobs append to. A later line replaces an earlier one of its name."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._entries: dict[str, str] = {}
+        self._inode = self._offset = 0
+
+    def entries(self) -> dict[str, str]:
+        with suppress(OSError), open(self.path, "rb") as file:
+            if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
+                self._inode, self._offset = inode, 0
+            file.seek(self._offset)
+            for line in file:
+                self._entries[line[:16].decode("latin-1")] = line[16:-1].decode("latin-1")
+            self._offset = file.tell()
+        return self._entries
+
+    def add(self, learnt: dict[str, str]) -> None:
+        if not learnt:
+            return
+        self._entries.update(learnt)
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            if self._offset // 65 < 1000 + 2 * min(len(self._entries), _SHARD_ENTRIES):
+                _append(self.path, learnt.items())
+            else:
+                draft = f"{self.path}.{secrets.token_hex(8)}"
+                _append(draft, list(self._entries.items())[-_SHARD_ENTRIES:])
+                os.replace(draft, self.path)
+
+
+def _append(path: str, entries: Iterable[tuple[str, str]]) -> None:
+    with open(path, "ab") as file:
+        file.write("".join(f"{name}{entry}\n" for name, entry in entries).encode("latin-1"))
+
+
+_memos: dict[str, _Memo] = {}
+
+
+def _memo(path: str) -> _Memo:
+    return _memos.get(path) or _memos.setdefault(path, _Memo(path))
+
+
+class _Progress:
+    def __init__(self, total: int, done: Mapping[str, str]) -> None:
+        self._total, self._done, self._bytes = total, done, 0
+        self._due = time.monotonic() + _REPORT_SECONDS
+
+    def add(self, path: str, size: int) -> None:
+        self._bytes += size
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + 6 * _REPORT_SECONDS
+            log.warning(
+                "Reading inputs once, to know them by content: %s of %s files, %.1f GB, now %r. "
+                "If this does not decide the data, put its variable or path in ignore=.",
+                f"{len(self._done):,}",
+                f"{self._total:,}",
+                self._bytes / 1e9,
+                path,
+            )

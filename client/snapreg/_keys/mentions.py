@@ -1,0 +1,60 @@
+"""Decides which strings name files."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+from snapreg._storage.paths import is_remote, local_path
+from snapreg._storage.versions import is_store
+
+# More often a separator, or a place for scratch files, than an input.
+_TOO_GENERAL = re.compile(r"[./~]*|/(tmp|var/tmp|dev|dev/shm|proc|sys)/*|/(proc|sys)/.*")
+_PATTERN = re.compile(r"[^*?\[]*[^*?\[/]/[^*?\[]*[*?\[].*")  # with a directory spelt out
+_MANY = 64
+
+
+class Mentions:
+    """Lists the working directory once, since a vocabulary has too many words to `stat` each."""
+
+    def __init__(self) -> None:
+        self._here = _Names(".")
+
+    def among(self, texts: Collection[str], *, are_keys: bool = False) -> list[str]:
+        """The texts that name a file or directory, or are a pattern or a store's URL."""
+        here = self._here
+        found = [text for text in texts if (text in here or "/" in text) and self._is_path(text)]
+        # A vocabulary, or the keys of a dict, may well hold "data" or "logs" by chance.
+        if are_keys or (len(texts) > _MANY and len(found) < len(texts)):
+            return [text for text in found if "/" in text or not os.path.isdir(text)]
+        return found
+
+    def _is_path(self, text: str) -> bool:
+        if len(text) > 4096 or "\0" in text or "\n" in text or _TOO_GENERAL.fullmatch(text):
+            return False
+        if is_remote(text):
+            return is_store(text)
+        path = local_path(text)
+        if (first := path.partition("/")[0]) not in (
+            "",
+            ".",
+            "..",
+            "~",
+        ) and first not in self._here:
+            return False
+        return os.path.exists(os.path.expanduser(path)) or bool(_PATTERN.fullmatch(path))
+
+
+class _Names:
+    """What a directory holds, even if it may be entered but not listed."""
+
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+        self._listed: frozenset[str] | None = None
+        with suppress(OSError):
+            self._listed = frozenset(os.listdir(directory))
+
+    def __contains__(self, name: str) -> bool:
+        if self._listed is None:
+            return os.path.exists(os.path.join(self._directory, name))
+        return name in self._listed
