@@ -88,6 +88,7 @@ class Claim(BaseClaim):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """As `snapreg.Claim.finalize`."""
         plan = self._attempt.finalize(
@@ -101,6 +102,7 @@ class Claim(BaseClaim):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return await self._transport.run(plan)
 
@@ -160,6 +162,7 @@ class Client(BaseClient):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """As `snapreg.Client.register`."""
         plan = operations.register(
@@ -175,6 +178,7 @@ class Client(BaseClient):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return await self._transport.run(plan)
 
@@ -196,6 +200,7 @@ class Client(BaseClient):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """As `snapreg.Client.finalize`."""
         plan = operations.finalize(
@@ -211,6 +216,7 @@ class Client(BaseClient):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return await self._transport.run(plan)
 
@@ -241,6 +247,7 @@ class Client(BaseClient):
         name: str = "",
         labels: Mapping[str, str] | None = None,
         feature: str = "",
+        made_from: str = "",
         since: datetime | int | None = None,
         before: datetime | int | None = None,
         pinned: bool = False,
@@ -259,6 +266,7 @@ class Client(BaseClient):
             name=name,
             labels=labels,
             feature=feature,
+            made_from=made_from,
             pinned=pinned,
             page_size=page_size,
         )

@@ -69,7 +69,9 @@ IDS = [digit * 32 for digit in "0123456789"]
 LIKELY = {
     "id": ["", *IDS],
     "snapshot_id": [LAST_GRANT, LAST_GRANT, *IDS, "0" * 12],
-    "pin_snapshot_ids": [LAST_GRANT, *IDS],
+    **dict.fromkeys(
+        ["pin_snapshot_ids", "snapshot_ids", "inputs", "made_from"], (LAST_GRANT, *IDS)
+    ),
     "execution_id": ["e", "e", "e", "e:", "f"],
     "run_id": ["r", "r", "r", "é"],
     "request_id": ["", "", "", "again"],
@@ -236,6 +238,9 @@ def twins(postgres):
         twins.call("RegisterSnapshots", snapshots=[{"id": i, "record": done(i)} for i in IDS[2:4]])
         for snapshot_id in IDS[2:4]:
             twins.call("DeleteSnapshot", snapshot_id=snapshot_id)
+        twins.call("InvalidateSnapshot", snapshot_id=IDS[0], recoverable=True)
+        revision = all_calls[0].GetSnapshot(snapshot_id=IDS[0]).snapshot.revision
+        twins.call("RecoverSnapshot", snapshot_id=IDS[0], if_revision=revision)
         twins.call("StartExecution", execution_id="e", run_id="r")
         twins.call("PutResourceHandles", run_id="r", handles=[{"name": "a"}, {"name": "b"}])
         yield twins
@@ -246,13 +251,14 @@ def test_random_requests_and_damaged_copies(twins):
     @rounds
     @given(st.randoms(use_true_random=True), st.lists(st.text(), min_size=3, max_size=9))
     def one_round(random, texts):
-        fresh = f"key {random.random()}"  # so that there is always a claim to finalize
-        twins.call("ClaimSnapshot", execution_id="e", claim_id=fresh, graph_hash=fresh)
         for method in METHODS:
             maker = Maker(random, texts)
             request = maker.fill(getattr(rpc, f"{method}Request")())
             if method == "EndExecution" and request.execution_id == "e":
                 request.execution_id = "f"  # the other calls need one that stays open
+            if method == "FinalizeSnapshot":  # so that there is a claim that it could finalize
+                key = {"graph_hash": request.record.graph_hash, "volume": str(random.random())}
+                twins.call("ClaimSnapshot", execution_id="e", claim_id=key["volume"], **key)
             data = request.SerializeToString()
             twins.send(method, data)
             twins.send(method, maker.damaged(data))

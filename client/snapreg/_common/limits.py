@@ -8,6 +8,7 @@ PATH_BYTES = 4096  # URIs and paths
 LABELS = 64
 INGREDIENTS = 500
 BATCH = 1000  # entries in a request or a page
+INPUTS = 5000
 FILES = 500_000
 REQUEST_VALUES = 750_000  # fields and entries at every depth, with each file as one
 

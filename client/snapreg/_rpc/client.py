@@ -41,6 +41,7 @@ class Claim(BaseClaim):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """Finishes the write, and wakes the jobs that wait. It takes what `Client.finalize` does.
 
@@ -62,6 +63,7 @@ class Claim(BaseClaim):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return self._client._run(plan)
 
@@ -118,6 +120,7 @@ class RegistryClient(BaseClient):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """Stores a record. Unlike a claim, this makes no other job wait.
 
@@ -133,6 +136,8 @@ class RegistryClient(BaseClient):
             features: VarLenFeatureProtos, by name.
             format: How the files are laid out.
             content_digest: A digest of the data itself.
+            inputs: The ids of the snapshots that it was made from. They are kept for as long as
+                it is, and invalidating one of them invalidates it.
 
         Returns:
             The snapshot: WRITING, or if the record is finalized, FINALIZED or DUPLICATE.
@@ -153,6 +158,7 @@ class RegistryClient(BaseClient):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return self._run(plan)
 
@@ -184,6 +190,7 @@ class RegistryClient(BaseClient):
         features: Mapping[str, Message] | None = None,
         format: str | None = None,
         content_digest: str | None = None,
+        inputs: Iterable[str] | None = None,
     ) -> Snapshot:
         """Ends a registered snapshot. What is left out keeps the value that it was registered with.
 
@@ -192,14 +199,14 @@ class RegistryClient(BaseClient):
             num_elements: How many elements the dataset has.
             record: A SnapshotMetadataRecord, whose set fields replace the stored ones.
             timeout: Seconds to keep trying. It is long, since there is work to lose.
-            uri, path, files, metadata, features, format, content_digest: As in `register`.
+            uri, path, files, metadata, features, format, content_digest, inputs: As in `register`.
 
         Returns:
             The snapshot: FINALIZED, or DUPLICATE if another has finalized its key.
 
         Raises:
             NotFound: No snapshot has this id.
-            WrongState: It was aborted, or was finalized with other values.
+            WrongState: It was aborted or finalized with other values, or an input is invalid.
         """
         plan = operations.finalize(
             self._session,
@@ -214,6 +221,7 @@ class RegistryClient(BaseClient):
             features=features,
             format=format,
             content_digest=content_digest,
+            inputs=inputs,
         )
         return self._run(plan)
 
@@ -267,6 +275,7 @@ class RegistryClient(BaseClient):
         name: str = "",
         labels: Mapping[str, str] | None = None,
         feature: str = "",
+        made_from: str = "",
         since: datetime | int | None = None,
         before: datetime | int | None = None,
         pinned: bool = False,
@@ -281,6 +290,7 @@ class RegistryClient(BaseClient):
             state: In this state, such as `snapreg.FINALIZED` or "finalized".
             labels: With all of these labels.
             feature: With a variable-length feature of this name.
+            made_from: With this id among its `inputs`.
             since, before: Registered in this span. A number is microseconds since 1970.
             pinned: Pinned by some job.
             page_size: How many to fetch at a time. The default is 1,000, which is the most.
@@ -300,6 +310,7 @@ class RegistryClient(BaseClient):
             name=name,
             labels=labels,
             feature=feature,
+            made_from=made_from,
             pinned=pinned,
             page_size=page_size,
         )
@@ -393,7 +404,7 @@ class RegistryClient(BaseClient):
 
         Raises:
             NotFound: No snapshot has this id.
-            InUse: It is being written, is pinned, or was used after `if_unused_since`.
+            InUse: It is being written, pinned, needed, or was used after `if_unused_since`.
         """
         return self._change_state(
             "DeleteSnapshot",
@@ -513,6 +524,9 @@ class RegistryClient(BaseClient):
 
     def _change_state(self, method: str, **fields: object) -> Snapshot:
         return self._run(operations.change_state(self._session, method, **fields))
+
+    def _relocate(self, snapshot_ids: list[str], root_uri: str) -> None:
+        self._run(operations.relocate(self._session, snapshot_ids, root_uri))
 
     def _items(self, pages: Pages[T]) -> Iterator[T]:
         while pages.more:

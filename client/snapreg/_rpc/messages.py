@@ -43,6 +43,8 @@ def snapshot_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     fields = {key: value for key, value in given.items() if value is not None}
     if "record" in fields:
         fields["record"] = ours(tf.SnapshotMetadataRecord, fields["record"])
+    if isinstance(fields.get("inputs"), str):
+        raise TypeError("inputs: expected a list of snapshot ids, not one string")
     if "uri" in fields:
         fields["uri"] = os.fspath(fields["uri"])
     if isinstance(files := fields.get("files"), Mapping):

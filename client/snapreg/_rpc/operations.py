@@ -116,6 +116,12 @@ def change_state(session: Session, method: str, **fields: Any) -> Plan[Snapshot]
     return snapshot
 
 
+def relocate(session: Session, snapshot_ids: list[str], root_uri: str) -> Plan[None]:
+    for batch in batches(snapshot_ids):
+        request = rpc.RelocateSnapshotsRequest(snapshot_ids=batch, root_uri=root_uri)
+        yield from session.call("RelocateSnapshots", request)
+
+
 def watch(session: Session, state: State | None, **filters: Any) -> Plan[Changes]:
     changes = Changes(session, rpc.WatchRequest(state=state_number(state), **filters))
     yield from changes.start()

@@ -124,6 +124,7 @@ class FinalizeSnapshotRequest(google.protobuf.message.Message):
     CONTENT_DIGEST_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
     snapshot_id: builtins.str
     num_elements: builtins.int
     uri: builtins.str
@@ -141,6 +142,8 @@ class FinalizeSnapshotRequest(google.protobuf.message.Message):
     def features(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, snapreg.v1.tensorflow_pb2.VarLenFeatureProto]: ...
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.File]: ...
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -155,9 +158,10 @@ class FinalizeSnapshotRequest(google.protobuf.message.Message):
         content_digest: builtins.str = ...,
         files: collections.abc.Iterable[snapreg.v1.resources_pb2.File] | None = ...,
         request_id: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_num_elements", b"_num_elements", "metadata", b"metadata", "num_elements", b"num_elements", "record", b"record"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_elements", b"_num_elements", "content_digest", b"content_digest", "features", b"features", "files", b"files", "format", b"format", "metadata", b"metadata", "num_elements", b"num_elements", "path", b"path", "record", b"record", "request_id", b"request_id", "snapshot_id", b"snapshot_id", "uri", b"uri"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_num_elements", b"_num_elements", "content_digest", b"content_digest", "features", b"features", "files", b"files", "format", b"format", "inputs", b"inputs", "metadata", b"metadata", "num_elements", b"num_elements", "path", b"path", "record", b"record", "request_id", b"request_id", "snapshot_id", b"snapshot_id", "uri", b"uri"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_num_elements", b"_num_elements"]) -> typing.Literal["num_elements"] | None: ...
 
 global___FinalizeSnapshotRequest = FinalizeSnapshotRequest
@@ -355,6 +359,7 @@ class ListSnapshotsRequest(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MADE_FROM_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Matches `Snapshot.run_id` or `Snapshot.record.run_id`."""
     read_by: builtins.str
@@ -373,6 +378,8 @@ class ListSnapshotsRequest(google.protobuf.message.Message):
     """Some execution pins it."""
     page_size: builtins.int
     page_token: builtins.str
+    made_from: builtins.str
+    """The id of one of its `inputs`."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
@@ -391,8 +398,9 @@ class ListSnapshotsRequest(google.protobuf.message.Message):
         pinned: builtins.bool = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        made_from: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "made_from", b"made_from", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume"]) -> None: ...
 
 global___ListSnapshotsRequest = ListSnapshotsRequest
 
@@ -762,17 +770,21 @@ class InvalidateSnapshotRequest(google.protobuf.message.Message):
     SNAPSHOT_ID_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    RECOVERABLE_FIELD_NUMBER: builtins.int
     snapshot_id: builtins.str
     reason: builtins.str
     request_id: builtins.str
+    recoverable: builtins.bool
+    """The caller only found the files damaged where it looked. See `Snapshot.recoverable`."""
     def __init__(
         self,
         *,
         snapshot_id: builtins.str = ...,
         reason: builtins.str = ...,
         request_id: builtins.str = ...,
+        recoverable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
 
 global___InvalidateSnapshotRequest = InvalidateSnapshotRequest
 
@@ -801,11 +813,14 @@ class DeleteSnapshotRequest(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     IF_UNUSED_SINCE_FIELD_NUMBER: builtins.int
+    RECOVERABLE_FIELD_NUMBER: builtins.int
     snapshot_id: builtins.str
     reason: builtins.str
     request_id: builtins.str
     if_unused_since: builtins.int
     """The `used_at` that the decision to delete was based on."""
+    recoverable: builtins.bool
+    """The caller is only freeing space in one place. It does not undo an invalidation."""
     def __init__(
         self,
         *,
@@ -813,9 +828,10 @@ class DeleteSnapshotRequest(google.protobuf.message.Message):
         reason: builtins.str = ...,
         request_id: builtins.str = ...,
         if_unused_since: builtins.int | None = ...,
+        recoverable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since", "reason", b"reason", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since", "reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_if_unused_since", b"_if_unused_since"]) -> typing.Literal["if_unused_since"] | None: ...
 
 global___DeleteSnapshotRequest = DeleteSnapshotRequest
@@ -836,6 +852,76 @@ class DeleteSnapshotResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
 
 global___DeleteSnapshotResponse = DeleteSnapshotResponse
+
+@typing.final
+class RecoverSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
+    IF_REVISION_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    snapshot_id: builtins.str
+    if_revision: builtins.int
+    """Its revision from before the caller looked at the files."""
+    request_id: builtins.str
+    def __init__(
+        self,
+        *,
+        snapshot_id: builtins.str = ...,
+        if_revision: builtins.int = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["if_revision", b"if_revision", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+
+global___RecoverSnapshotRequest = RecoverSnapshotRequest
+
+@typing.final
+class RecoverSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    @property
+    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    def __init__(
+        self,
+        *,
+        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+
+global___RecoverSnapshotResponse = RecoverSnapshotResponse
+
+@typing.final
+class RelocateSnapshotsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
+    ROOT_URI_FIELD_NUMBER: builtins.int
+    root_uri: builtins.str
+    @property
+    def snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 1,000."""
+
+    def __init__(
+        self,
+        *,
+        snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        root_uri: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["root_uri", b"root_uri", "snapshot_ids", b"snapshot_ids"]) -> None: ...
+
+global___RelocateSnapshotsRequest = RelocateSnapshotsRequest
+
+@typing.final
+class RelocateSnapshotsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RelocateSnapshotsResponse = RelocateSnapshotsResponse
 
 @typing.final
 class WatchRequest(google.protobuf.message.Message):

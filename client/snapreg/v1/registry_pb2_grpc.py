@@ -99,6 +99,16 @@ class RegistryServiceStub(object):
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotRequest.SerializeToString,
                 response_deserializer=snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotResponse.FromString,
                 )
+        self.RecoverSnapshot = channel.unary_unary(
+                '/snapreg.v1.RegistryService/RecoverSnapshot',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotResponse.FromString,
+                )
+        self.RelocateSnapshots = channel.unary_unary(
+                '/snapreg.v1.RegistryService/RelocateSnapshots',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsResponse.FromString,
+                )
         self.Watch = channel.unary_stream(
                 '/snapreg.v1.RegistryService/Watch',
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.WatchRequest.SerializeToString,
@@ -162,7 +172,8 @@ class RegistryServiceServicer(object):
         """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
         waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
         claim was taken over. Finalizing again with the same values succeeds.
-        Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE.
+        Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
+        invalidated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,7 +257,9 @@ class RegistryServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def InvalidateSnapshot(self, request, context):
-        """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED stays as it is.
+        """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
+        Unless the request says `recoverable`, so does all that was made from it, and neither these nor
+        earlier snapshots of its key can be recovered.
         Errors: NOT_FOUND; WRONG_STATE if it never finished.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -255,8 +268,25 @@ class RegistryServiceServicer(object):
 
     def DeleteSnapshot(self, request, context):
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
-        for some minutes after a restore, while jobs pin again.
+        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
+        was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecoverSnapshot(self, request, context):
+        """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
+        FINALIZED, or as DUPLICATE if its key is taken.
+        Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RelocateSnapshots(self, request, context):
+        """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
+        `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -379,6 +409,16 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.DeleteSnapshot,
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotRequest.FromString,
                     response_serializer=snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotResponse.SerializeToString,
+            ),
+            'RecoverSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecoverSnapshot,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotResponse.SerializeToString,
+            ),
+            'RelocateSnapshots': grpc.unary_unary_rpc_method_handler(
+                    servicer.RelocateSnapshots,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsResponse.SerializeToString,
             ),
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
@@ -670,6 +710,40 @@ class RegistryService(object):
         return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/DeleteSnapshot',
             snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotRequest.SerializeToString,
             snapreg_dot_v1_dot_registry__pb2.DeleteSnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RecoverSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/RecoverSnapshot',
+            snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.RecoverSnapshotResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RelocateSnapshots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/RelocateSnapshots',
+            snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.RelocateSnapshotsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -52,7 +52,8 @@ class RegistryServiceStub:
     """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
     waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
     claim was taken over. Finalizing again with the same values succeeds.
-    Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE.
+    Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
+    invalidated.
     """
 
     LookupByGraphHash: grpc.UnaryUnaryMultiCallable[
@@ -130,7 +131,9 @@ class RegistryServiceStub:
         snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
         snapreg.v1.registry_pb2.InvalidateSnapshotResponse,
     ]
-    """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED stays as it is.
+    """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
+    Unless the request says `recoverable`, so does all that was made from it, and neither these nor
+    earlier snapshots of its key can be recovered.
     Errors: NOT_FOUND; WRONG_STATE if it never finished.
     """
 
@@ -139,8 +142,25 @@ class RegistryServiceStub:
         snapreg.v1.registry_pb2.DeleteSnapshotResponse,
     ]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
-    for some minutes after a restore, while jobs pin again.
+    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
+    was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
+    """
+
+    RecoverSnapshot: grpc.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.RecoverSnapshotRequest,
+        snapreg.v1.registry_pb2.RecoverSnapshotResponse,
+    ]
+    """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
+    FINALIZED, or as DUPLICATE if its key is taken.
+    Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
+    """
+
+    RelocateSnapshots: grpc.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
+        snapreg.v1.registry_pb2.RelocateSnapshotsResponse,
+    ]
+    """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
+    `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
     """
 
     Watch: grpc.UnaryStreamMultiCallable[
@@ -219,7 +239,8 @@ class RegistryServiceAsyncStub:
     """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
     waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
     claim was taken over. Finalizing again with the same values succeeds.
-    Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE.
+    Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
+    invalidated.
     """
 
     LookupByGraphHash: grpc.aio.UnaryUnaryMultiCallable[
@@ -297,7 +318,9 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
         snapreg.v1.registry_pb2.InvalidateSnapshotResponse,
     ]
-    """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED stays as it is.
+    """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
+    Unless the request says `recoverable`, so does all that was made from it, and neither these nor
+    earlier snapshots of its key can be recovered.
     Errors: NOT_FOUND; WRONG_STATE if it never finished.
     """
 
@@ -306,8 +329,25 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.DeleteSnapshotResponse,
     ]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
-    for some minutes after a restore, while jobs pin again.
+    Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
+    was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
+    """
+
+    RecoverSnapshot: grpc.aio.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.RecoverSnapshotRequest,
+        snapreg.v1.registry_pb2.RecoverSnapshotResponse,
+    ]
+    """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
+    FINALIZED, or as DUPLICATE if its key is taken.
+    Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
+    """
+
+    RelocateSnapshots: grpc.aio.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
+        snapreg.v1.registry_pb2.RelocateSnapshotsResponse,
+    ]
+    """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
+    `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
     """
 
     Watch: grpc.aio.UnaryStreamMultiCallable[
@@ -390,7 +430,8 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
         waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
         claim was taken over. Finalizing again with the same values succeeds.
-        Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE.
+        Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
+        invalidated.
         """
 
     @abc.abstractmethod
@@ -490,7 +531,9 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         request: snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.InvalidateSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.InvalidateSnapshotResponse]]:
-        """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED stays as it is.
+        """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
+        Unless the request says `recoverable`, so does all that was made from it, and neither these nor
+        earlier snapshots of its key can be recovered.
         Errors: NOT_FOUND; WRONG_STATE if it never finished.
         """
 
@@ -501,8 +544,29 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.DeleteSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.DeleteSnapshotResponse]]:
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
-        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, or was used after `if_unused_since`, and
-        for some minutes after a restore, while jobs pin again.
+        Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
+        was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
+        """
+
+    @abc.abstractmethod
+    def RecoverSnapshot(
+        self,
+        request: snapreg.v1.registry_pb2.RecoverSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[snapreg.v1.registry_pb2.RecoverSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.RecoverSnapshotResponse]]:
+        """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
+        FINALIZED, or as DUPLICATE if its key is taken.
+        Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
+        """
+
+    @abc.abstractmethod
+    def RelocateSnapshots(
+        self,
+        request: snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[snapreg.v1.registry_pb2.RelocateSnapshotsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.RelocateSnapshotsResponse]]:
+        """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
+        `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
         """
 
     @abc.abstractmethod

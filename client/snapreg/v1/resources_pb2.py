@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from snapreg.v1 import tensorflow_pb2 as snapreg_dot_v1_dot_tensorflow__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asnapreg/v1/resources.proto\x12\nsnapreg.v1\x1a\x1bsnapreg/v1/tensorflow.proto\"\xd0\x06\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x32\n\x06record\x18\x02 \x01(\x0b\x32\".snapreg.v1.SnapshotMetadataRecord\x12\x0e\n\x06volume\x18\x03 \x01(\t\x12\x0b\n\x03uri\x18\x04 \x01(\t\x12\x0c\n\x04path\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x30\n\x06labels\x18\x08 \x03(\x0b\x32 .snapreg.v1.Snapshot.LabelsEntry\x12\x31\n\x08metadata\x18\t \x01(\x0b\x32\x1f.snapreg.v1.DataServiceMetadata\x12\x34\n\x08\x66\x65\x61tures\x18\n \x03(\x0b\x32\".snapreg.v1.Snapshot.FeaturesEntry\x12:\n\x0bingredients\x18\x0b \x03(\x0b\x32%.snapreg.v1.Snapshot.IngredientsEntry\x12\x0e\n\x06\x66ormat\x18\x0c \x01(\t\x12\x16\n\x0e\x63ontent_digest\x18\r \x01(\t\x12\x1f\n\x05\x66iles\x18\x0e \x03(\x0b\x32\x10.snapreg.v1.File\x12(\n\x05state\x18\x14 \x01(\x0e\x32\x19.snapreg.v1.SnapshotState\x12\x0e\n\x06reason\x18\x15 \x01(\t\x12\x10\n\x08revision\x18\x16 \x01(\x03\x12\x12\n\ncreated_at\x18\x17 \x01(\x03\x12\x14\n\x0c\x66inalized_at\x18\x18 \x01(\x03\x12\x0f\n\x07used_at\x18\x19 \x01(\x03\x12\x13\n\x0breuse_count\x18\x1a \x01(\x03\x12\x12\n\nfile_count\x18\x1b \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x1c \x01(\x03\x12\"\n\x06writer\x18\x1d \x01(\x0b\x32\x12.snapreg.v1.Writer\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aO\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.snapreg.v1.VarLenFeatureProto:\x02\x38\x01\x1a\x32\n\x10IngredientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\t\"+\n\x08\x46ileList\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.snapreg.v1.File\"a\n\x06Writer\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x03\x12&\n\x08progress\x18\x04 \x01(\x0b\x32\x14.snapreg.v1.Progress\"C\n\x08Progress\x12\x10\n\x08\x65lements\x18\x01 \x01(\x03\x12\x16\n\x0etotal_elements\x18\x02 \x01(\x03\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\"/\n\x06Reader\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rfirst_read_at\x18\x02 \x01(\x03\"\xbe\x01\n\tExecution\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x03\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.snapreg.v1.ExecutionState\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x12\n\nstarted_at\x18\x07 \x01(\x03\x12\x12\n\nrenewed_at\x18\x08 \x01(\x03\x12\x10\n\x08\x65nded_at\x18\t \x01(\x03\"%\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nstarted_at\x18\x02 \x01(\x03\"u\n\x0eResourceHandle\x12/\n\x06handle\x18\x01 \x01(\x0b\x32\x1f.snapreg.v1.ResourceHandleProto\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\")\n\x06\x43ursor\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x03*\xdd\x01\n\rSnapshotState\x12\x1e\n\x1aSNAPSHOT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SNAPSHOT_STATE_WRITING\x10\x01\x12\x1c\n\x18SNAPSHOT_STATE_FINALIZED\x10\x02\x12\x1c\n\x18SNAPSHOT_STATE_DUPLICATE\x10\x03\x12\x1c\n\x18SNAPSHOT_STATE_ABANDONED\x10\x04\x12\x1a\n\x16SNAPSHOT_STATE_INVALID\x10\x05\x12\x1a\n\x16SNAPSHOT_STATE_DELETED\x10\x06*\x82\x01\n\x0e\x45xecutionState\x12\x1f\n\x1b\x45XECUTION_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45XECUTION_STATE_LIVE\x10\x01\x12\x1a\n\x16\x45XECUTION_STATE_LAPSED\x10\x02\x12\x19\n\x15\x45XECUTION_STATE_ENDED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asnapreg/v1/resources.proto\x12\nsnapreg.v1\x1a\x1bsnapreg/v1/tensorflow.proto\"\xf5\x06\n\x08Snapshot\x12\n\n\x02id\x18\x01 \x01(\t\x12\x32\n\x06record\x18\x02 \x01(\x0b\x32\".snapreg.v1.SnapshotMetadataRecord\x12\x0e\n\x06volume\x18\x03 \x01(\t\x12\x0b\n\x03uri\x18\x04 \x01(\t\x12\x0c\n\x04path\x18\x05 \x01(\t\x12\x0e\n\x06run_id\x18\x06 \x01(\t\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x30\n\x06labels\x18\x08 \x03(\x0b\x32 .snapreg.v1.Snapshot.LabelsEntry\x12\x31\n\x08metadata\x18\t \x01(\x0b\x32\x1f.snapreg.v1.DataServiceMetadata\x12\x34\n\x08\x66\x65\x61tures\x18\n \x03(\x0b\x32\".snapreg.v1.Snapshot.FeaturesEntry\x12:\n\x0bingredients\x18\x0b \x03(\x0b\x32%.snapreg.v1.Snapshot.IngredientsEntry\x12\x0e\n\x06\x66ormat\x18\x0c \x01(\t\x12\x16\n\x0e\x63ontent_digest\x18\r \x01(\t\x12\x1f\n\x05\x66iles\x18\x0e \x03(\x0b\x32\x10.snapreg.v1.File\x12\x0e\n\x06inputs\x18\x0f \x03(\t\x12(\n\x05state\x18\x14 \x01(\x0e\x32\x19.snapreg.v1.SnapshotState\x12\x0e\n\x06reason\x18\x15 \x01(\t\x12\x10\n\x08revision\x18\x16 \x01(\x03\x12\x12\n\ncreated_at\x18\x17 \x01(\x03\x12\x14\n\x0c\x66inalized_at\x18\x18 \x01(\x03\x12\x0f\n\x07used_at\x18\x19 \x01(\x03\x12\x13\n\x0breuse_count\x18\x1a \x01(\x03\x12\x12\n\nfile_count\x18\x1b \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x1c \x01(\x03\x12\"\n\x06writer\x18\x1d \x01(\x0b\x32\x12.snapreg.v1.Writer\x12\x13\n\x0brecoverable\x18\x1e \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aO\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.snapreg.v1.VarLenFeatureProto:\x02\x38\x01\x1a\x32\n\x10IngredientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"C\n\x04\x46ile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\t\x12\r\n\x05stamp\x18\x04 \x01(\x03\"+\n\x08\x46ileList\x12\x1f\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x10.snapreg.v1.File\"a\n\x06Writer\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x03\x12&\n\x08progress\x18\x04 \x01(\x0b\x32\x14.snapreg.v1.Progress\"C\n\x08Progress\x12\x10\n\x08\x65lements\x18\x01 \x01(\x03\x12\x16\n\x0etotal_elements\x18\x02 \x01(\x03\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\"/\n\x06Reader\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x15\n\rfirst_read_at\x18\x02 \x01(\x03\"\xbe\x01\n\tExecution\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x03\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.snapreg.v1.ExecutionState\x12\x15\n\rlease_seconds\x18\x06 \x01(\x01\x12\x12\n\nstarted_at\x18\x07 \x01(\x03\x12\x12\n\nrenewed_at\x18\x08 \x01(\x03\x12\x10\n\x08\x65nded_at\x18\t \x01(\x03\"%\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nstarted_at\x18\x02 \x01(\x03\"u\n\x0eResourceHandle\x12/\n\x06handle\x18\x01 \x01(\x0b\x32\x1f.snapreg.v1.ResourceHandleProto\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\")\n\x06\x43ursor\x12\r\n\x05\x65poch\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\x03*\xdd\x01\n\rSnapshotState\x12\x1e\n\x1aSNAPSHOT_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SNAPSHOT_STATE_WRITING\x10\x01\x12\x1c\n\x18SNAPSHOT_STATE_FINALIZED\x10\x02\x12\x1c\n\x18SNAPSHOT_STATE_DUPLICATE\x10\x03\x12\x1c\n\x18SNAPSHOT_STATE_ABANDONED\x10\x04\x12\x1a\n\x16SNAPSHOT_STATE_INVALID\x10\x05\x12\x1a\n\x16SNAPSHOT_STATE_DELETED\x10\x06*\x82\x01\n\x0e\x45xecutionState\x12\x1f\n\x1b\x45XECUTION_STATE_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45XECUTION_STATE_LIVE\x10\x01\x12\x1a\n\x16\x45XECUTION_STATE_LAPSED\x10\x02\x12\x19\n\x15\x45XECUTION_STATE_ENDED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,34 +28,34 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SNAPSHOT_FEATURESENTRY']._serialized_options = b'8\001'
   _globals['_SNAPSHOT_INGREDIENTSENTRY']._options = None
   _globals['_SNAPSHOT_INGREDIENTSENTRY']._serialized_options = b'8\001'
-  _globals['_SNAPSHOTSTATE']._serialized_start=1633
-  _globals['_SNAPSHOTSTATE']._serialized_end=1854
-  _globals['_EXECUTIONSTATE']._serialized_start=1857
-  _globals['_EXECUTIONSTATE']._serialized_end=1987
+  _globals['_SNAPSHOTSTATE']._serialized_start=1685
+  _globals['_SNAPSHOTSTATE']._serialized_end=1906
+  _globals['_EXECUTIONSTATE']._serialized_start=1909
+  _globals['_EXECUTIONSTATE']._serialized_end=2039
   _globals['_SNAPSHOT']._serialized_start=72
-  _globals['_SNAPSHOT']._serialized_end=920
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=742
-  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=787
-  _globals['_SNAPSHOT_FEATURESENTRY']._serialized_start=789
-  _globals['_SNAPSHOT_FEATURESENTRY']._serialized_end=868
-  _globals['_SNAPSHOT_INGREDIENTSENTRY']._serialized_start=870
-  _globals['_SNAPSHOT_INGREDIENTSENTRY']._serialized_end=920
-  _globals['_FILE']._serialized_start=922
-  _globals['_FILE']._serialized_end=974
-  _globals['_FILELIST']._serialized_start=976
-  _globals['_FILELIST']._serialized_end=1019
-  _globals['_WRITER']._serialized_start=1021
-  _globals['_WRITER']._serialized_end=1118
-  _globals['_PROGRESS']._serialized_start=1120
-  _globals['_PROGRESS']._serialized_end=1187
-  _globals['_READER']._serialized_start=1189
-  _globals['_READER']._serialized_end=1236
-  _globals['_EXECUTION']._serialized_start=1239
-  _globals['_EXECUTION']._serialized_end=1429
-  _globals['_RUN']._serialized_start=1431
-  _globals['_RUN']._serialized_end=1468
-  _globals['_RESOURCEHANDLE']._serialized_start=1470
-  _globals['_RESOURCEHANDLE']._serialized_end=1587
-  _globals['_CURSOR']._serialized_start=1589
-  _globals['_CURSOR']._serialized_end=1630
+  _globals['_SNAPSHOT']._serialized_end=957
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_start=779
+  _globals['_SNAPSHOT_LABELSENTRY']._serialized_end=824
+  _globals['_SNAPSHOT_FEATURESENTRY']._serialized_start=826
+  _globals['_SNAPSHOT_FEATURESENTRY']._serialized_end=905
+  _globals['_SNAPSHOT_INGREDIENTSENTRY']._serialized_start=907
+  _globals['_SNAPSHOT_INGREDIENTSENTRY']._serialized_end=957
+  _globals['_FILE']._serialized_start=959
+  _globals['_FILE']._serialized_end=1026
+  _globals['_FILELIST']._serialized_start=1028
+  _globals['_FILELIST']._serialized_end=1071
+  _globals['_WRITER']._serialized_start=1073
+  _globals['_WRITER']._serialized_end=1170
+  _globals['_PROGRESS']._serialized_start=1172
+  _globals['_PROGRESS']._serialized_end=1239
+  _globals['_READER']._serialized_start=1241
+  _globals['_READER']._serialized_end=1288
+  _globals['_EXECUTION']._serialized_start=1291
+  _globals['_EXECUTION']._serialized_end=1481
+  _globals['_RUN']._serialized_start=1483
+  _globals['_RUN']._serialized_end=1520
+  _globals['_RESOURCEHANDLE']._serialized_start=1522
+  _globals['_RESOURCEHANDLE']._serialized_end=1639
+  _globals['_CURSOR']._serialized_start=1641
+  _globals['_CURSOR']._serialized_end=1682
 # @@protoc_insertion_point(module_scope)

@@ -42,7 +42,7 @@ class _SnapshotStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
 
 class SnapshotState(_SnapshotState, metaclass=_SnapshotStateEnumTypeWrapper):
     """WRITING leads to FINALIZED, DUPLICATE or ABANDONED. FINALIZED and DUPLICATE lead to INVALID.
-    All but WRITING lead to DELETED.
+    All but WRITING lead to DELETED. Only a recoverable snapshot comes back from INVALID or DELETED.
     """
 
 SNAPSHOT_STATE_UNSPECIFIED: SnapshotState.ValueType  # 0
@@ -153,6 +153,7 @@ class Snapshot(google.protobuf.message.Message):
     FORMAT_FIELD_NUMBER: builtins.int
     CONTENT_DIGEST_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
@@ -163,12 +164,13 @@ class Snapshot(google.protobuf.message.Message):
     FILE_COUNT_FIELD_NUMBER: builtins.int
     TOTAL_BYTES_FIELD_NUMBER: builtins.int
     WRITER_FIELD_NUMBER: builtins.int
+    RECOVERABLE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """32 lower-case hex digits, random unless the caller of RegisterSnapshots chose them."""
     volume: builtins.str
     """The storage that holds the files; empty if the writer did not say."""
     uri: builtins.str
-    """Where the writer put the files."""
+    """Where the writer put the files, or where they were found after a move."""
     path: builtins.str
     """The same directory, relative to the volume's root."""
     run_id: builtins.str
@@ -193,6 +195,10 @@ class Snapshot(google.protobuf.message.Message):
     reuse_count: builtins.int
     file_count: builtins.int
     total_bytes: builtins.int
+    recoverable: builtins.bool
+    """It is INVALID or DELETED only for what one process saw or did in one place: its files were
+    missing or altered there, or were collected. Whoever finds them whole may recover it.
+    """
     @property
     def record(self) -> snapreg.v1.tensorflow_pb2.SnapshotMetadataRecord:
         """An empty run id or timestamp is filled in. All else is kept as given."""
@@ -216,6 +222,12 @@ class Snapshot(google.protobuf.message.Message):
         """Left out of every answer unless the request sets `include_files`."""
 
     @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the snapshots that it was made from, up to 5,000. They cannot be deleted while it is
+        FINALIZED or pinned, and invalidating one of them invalidates it too.
+        """
+
+    @property
     def writer(self) -> global___Writer:
         """Set if it began as a claim."""
 
@@ -236,6 +248,7 @@ class Snapshot(google.protobuf.message.Message):
         format: builtins.str = ...,
         content_digest: builtins.str = ...,
         files: collections.abc.Iterable[global___File] | None = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
         state: global___SnapshotState.ValueType = ...,
         reason: builtins.str = ...,
         revision: builtins.int = ...,
@@ -246,9 +259,10 @@ class Snapshot(google.protobuf.message.Message):
         file_count: builtins.int = ...,
         total_bytes: builtins.int = ...,
         writer: global___Writer | None = ...,
+        recoverable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["metadata", b"metadata", "record", b"record", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "labels", b"labels", "metadata", b"metadata", "name", b"name", "path", b"path", "reason", b"reason", "record", b"record", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "inputs", b"inputs", "labels", b"labels", "metadata", b"metadata", "name", b"name", "path", b"path", "reason", b"reason", "record", b"record", "recoverable", b"recoverable", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -259,19 +273,25 @@ class File(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
+    STAMP_FIELD_NUMBER: builtins.int
     path: builtins.str
     """Relative to the snapshot's directory, with "/" between names and no ".."."""
     size: builtins.int
     checksum: builtins.str
     """Optional, as "algorithm:hex"."""
+    stamp: builtins.int
+    """Optional. It changes when the file is written again: a modification time in nanoseconds, or a
+    digest of an object's version tag.
+    """
     def __init__(
         self,
         *,
         path: builtins.str = ...,
         size: builtins.int = ...,
         checksum: builtins.str = ...,
+        stamp: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "path", b"path", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "path", b"path", "size", b"size", "stamp", b"stamp"]) -> None: ...
 
 global___File = File
 

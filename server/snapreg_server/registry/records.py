@@ -1,4 +1,4 @@
-"""Registering and finalizing snapshots."""
+"""Registering, finalizing and relocating snapshots."""
 
 import secrets
 from collections import Counter
@@ -95,9 +95,12 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
     snapshot = _completed(stored, request)
     winner = snapshots.finalized(tx, snapshot.record.graph_hash, snapshot.volume)
     if stored.state == WRITING:
+        for source in snapshots.get_many(tx, list(snapshot.inputs)):
+            if states.is_retired(source):
+                raise WrongState(f"inputs: {states.explain(source)}")
         snapshot.finalized_at = snapshot.used_at = tx.status.now
         states.move(tx, snapshot, DUPLICATE if winner else FINALIZED)
-        if request.features or request.record.run_id:
+        if request.features or request.inputs or request.record.run_id:
             search.reindex(tx, stored, snapshot)
         if is_claim and winner:
             claims.reuse(tx, winner, leases.require_open(tx, snapshot.writer.execution_id))
@@ -115,6 +118,20 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
     if snapshot.state == FINALIZED:
         winner = None
     return rpc.FinalizeSnapshotResponse(snapshot=snapshot, winner=winner)
+
+
+def relocate(
+    tx: Transaction, request: rpc.RelocateSnapshotsRequest
+) -> rpc.RelocateSnapshotsResponse:
+    for snapshot in sorted(
+        snapshots.get_many(tx, list(request.snapshot_ids)), key=lambda s: s.created_at
+    ):
+        if snapshot.path:
+            snapshot.uri = f"{request.root_uri}/{snapshot.path}"
+            if len(snapshot.uri.encode()) > limits.PATH_BYTES:
+                raise InvalidArgument(f"root_uri: gives a uri of over {limits.PATH_BYTES:,} bytes")
+            snapshots.save(tx, snapshot)
+    return rpc.RelocateSnapshotsResponse()
 
 
 def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapshot:
@@ -140,6 +157,8 @@ def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapsh
         snapshot.metadata.CopyFrom(request.metadata)
     for name, feature in request.features.items():
         snapshot.features[name].CopyFrom(feature)
+    if request.inputs:
+        snapshot.inputs[:] = request.inputs
     snapshot.files.extend(request.files)
     _measure(snapshot)
     return snapshot

@@ -25,8 +25,14 @@ def require(db: Session, snapshot_id: str) -> pb.Snapshot:
 
 
 def move(
-    tx: Transaction, snapshot: pb.Snapshot, state: pb.SnapshotState.ValueType, reason: str = ""
+    tx: Transaction,
+    snapshot: pb.Snapshot,
+    state: pb.SnapshotState.ValueType,
+    reason: str = "",
+    *,
+    recoverable: bool = False,
 ) -> None:
+    snapshot.recoverable = recoverable
     before, snapshot.state, snapshot.reason = snapshot.state, state, reason
     snapshots.change(tx, snapshot)
     tx.tally(
@@ -34,6 +40,11 @@ def move(
         finalized=(state == FINALIZED) - (before == FINALIZED),
         bytes=((state in _TAKES_SPACE) - (before in _TAKES_SPACE)) * snapshot.total_bytes,
     )
+
+
+def is_retired(snapshot: pb.Snapshot) -> bool:
+    """Somebody has said that its data must not be used."""
+    return snapshot.state in (INVALID, DELETED) and not snapshot.recoverable
 
 
 def explain(snapshot: pb.Snapshot) -> str:

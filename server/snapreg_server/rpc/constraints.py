@@ -38,6 +38,7 @@ _CONTENTS = {
     "path": _PATH,
     "features": Constraint(entries=limits.SNAPSHOT_BYTES // 32),
     "files": Constraint(entries=limits.FILES),
+    "inputs": _ID._replace(entries=limits.INPUTS),
 }
 _CHANGE = {"snapshot_id": _REQUIRED, "request_id": _ID}
 
@@ -83,6 +84,8 @@ _FIELDS: dict[str, dict[str, Constraint]] = {
     "AbortSnapshotRequest": _CHANGE,
     "InvalidateSnapshotRequest": _CHANGE,
     "DeleteSnapshotRequest": _CHANGE,
+    "RecoverSnapshotRequest": _CHANGE,
+    "RelocateSnapshotsRequest": {"root_uri": _URI._replace(required=True)},
     "WatchRequest": _FILTERS,
     "PutResourceHandlesRequest": {"run_id": _REQUIRED_KEY, "execution_id": _ID, "request_id": _ID},
     "ListResourceHandlesRequest": {"run_id": _KEY},

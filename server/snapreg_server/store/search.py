@@ -44,6 +44,8 @@ def terms_of(snapshot: Snapshot) -> set[str]:
     found = {"run:" + snapshot.record.run_id, *shared_terms(snapshot)}
     if features := snapshot.features:
         found.update("feature:" + name for name in features)
+    if inputs := snapshot.inputs:
+        found.update("input:" + snapshot_id for snapshot_id in inputs)
     return found
 
 
@@ -65,7 +67,8 @@ def index_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
 def _wanted_terms(request: ListSnapshotsRequest) -> list[str]:
     reader = ["reader:" + request.read_by] if request.read_by else []
     feature = ["feature:" + request.feature] if request.feature else []
-    return [*reader, *shared_terms(request), *feature]
+    made_from = ["input:" + request.made_from] if request.made_from else []
+    return [*made_from, *reader, *shared_terms(request), *feature]
 
 
 def may_scan(request: ListSnapshotsRequest) -> bool:
