@@ -66,8 +66,14 @@ def registry(server):
 
 
 @pytest.fixture
-def calls(server):
-    calls = Calls(server.address)
+def transport():
+    """How `calls` sends. `both_transports` overrides it."""
+    return "unary"
+
+
+@pytest.fixture
+def calls(server, transport):
+    calls = Calls(server.address, transport)
     with calls.channel:
         yield calls
 

@@ -9,6 +9,7 @@ from snapreg._keys.sources import content
 from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,
+    BuildFailed,
     Busy,
     Damaged,
     DataError,
@@ -67,6 +68,7 @@ __all__ = [
     "INVALID",
     "WRITING",
     "AlreadyExists",
+    "BuildFailed",
     "Busy",
     "Claim",
     "Client",

@@ -60,6 +60,13 @@ class LeaseLost(RegistryError):
     code = "FAILED_PRECONDITION"
 
 
+class BuildFailed(RegistryError):
+    """Three builds in a row raised while this job waited for them. Calling again tries afresh."""
+
+    reason = "BUILD_FAILED"
+    code = "FAILED_PRECONDITION"
+
+
 class InUse(RegistryError):
     """A snapshot cannot be deleted while it is being written or read."""
 

@@ -59,8 +59,9 @@ class Metrics:
         yield CounterMetricFamily(
             "snapreg_takeovers", "Claims taken from a lapsed writer.", claims["takeover"]
         )
-        waiters = asyncio.run_coroutine_threadsafe(self._waiters(), self._loop).result()
+        waiters, streams = asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
         yield GaugeMetricFamily("snapreg_waiters", "Claims waiting for a writer.", waiters)
+        yield GaugeMetricFamily("snapreg_streams", "Open Exchange streams.", streams)
         yield GaugeMetricFamily("snapreg_watchers", "Open watches.", self.calls["Watch"].running)
         yield GaugeMetricFamily(
             "snapreg_database_up", "Whether the database takes writes.", self._registry.healthy
@@ -75,8 +76,8 @@ class Metrics:
             running.add_metric([method], calls.running)
         yield from (counts, running)
 
-    async def _waiters(self) -> int:
-        return sum(self._registry.signals.waiters().values())
+    async def _open(self) -> tuple[int, int]:
+        return sum(self._registry.signals.waiters().values()), self._registry.presence.streams
 
 
 def _counters(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:

@@ -24,7 +24,8 @@ NAMES = {
         ResourceHandleProto Run SnapShot Snapshot SnapshotMetadataRecord SnapshotState
         VarLenFeatureProto
         Error DataError RegistryError TransientError UsageError
-        AlreadyExists Busy Damaged Diverged HistoryGone InUse InputsChanged InvalidArgument
+        AlreadyExists BuildFailed Busy Damaged Diverged HistoryGone InUse InputsChanged
+        InvalidArgument
         LeaseLost Misuse NotFound Overloaded PermissionDenied Unauthenticated Unavailable
         Unhashable Unstorable WrongState
     """,

@@ -7,6 +7,7 @@ import pytest
 
 import snapreg
 from tests.support.calls import refused
+from tests.support.exchange import both_transports
 
 GOOD = {"record": {"graph_hash": "good"}}
 CLAIM = {"execution_id": "e", "claim_id": "c", "graph_hash": "h"}
@@ -56,6 +57,7 @@ CASES = [
 ]
 
 
+@both_transports
 def test_each_is_refused_by_field(registry, calls):
     for field, method, fields in CASES:
         with refused("INVALID_ARGUMENT", field) as caught:
@@ -64,6 +66,7 @@ def test_each_is_refused_by_field(registry, calls):
     assert list(registry.list_snapshots()) == list(registry.list_runs()) == []
 
 
+@both_transports
 def test_bytes_that_are_no_request(calls):
     with refused("INVALID_ARGUMENT", "not a GetRunRequest"):
         calls.channel.unary_unary("/snapreg.v1.RegistryService/GetRun")(b"\x0a\x01\xff")

@@ -125,6 +125,43 @@ def test_a_waiter_that_froze_is_not_granted_the_key(server, calls, held, waiter)
     assert calls.claim("b", "h").outcome == BUSY
 
 
+def test_those_who_waited_through_three_failed_builds_are_told_why(server, calls, held):
+    def fail(execution, claim_id, *, failed=True):
+        given_up = {"claim_id": claim_id, "reason": f"KeyError: {claim_id}", "failed": failed}
+        calls.Heartbeat(execution_id=execution, given_up=[given_up])
+
+    def wait(claim_id, since=held.created_at):
+        return calls.claim("b", "h", claim_id, waiting_since=since)
+
+    fail("a", "mine")
+    second = wait("second").snapshot
+    fail("b", "second")
+    calls.claim("a", "h")
+    server.advance(101)  # a killed writer does not count, nor does one that was stopped
+    assert wait("stopped").outcome == GRANTED
+    fail("b", "stopped", failed=False)
+    assert wait("third").outcome == GRANTED
+    fail("b", "third")
+    with refused("BUILD_FAILED", "run 'a': KeyError: mine; run 'b': KeyError: second; run 'b'"):
+        wait("fourth")
+    assert calls.claim("b", "h", volume="other", waiting_since=held.created_at).outcome == GRANTED
+    assert wait("came later", second.created_at).outcome == GRANTED
+
+
+def test_a_waiter_may_take_over_from_a_writer_whose_progress_has_stopped(server, calls, held):
+    def after(seconds, elements):
+        server.advance(seconds)
+        progress = {"claim_id": "mine", "progress": {"elements": elements}}
+        calls.Heartbeat(execution_id="a", held=[progress])
+        assert calls.claim("b", "h").outcome == BUSY
+        return calls.claim("b", "h", stall_seconds=500).outcome
+
+    assert after(900, 0) == BUSY  # it has never reported
+    assert [after(300, elements) for elements in (1, 2, 2, 2)] == [BUSY, BUSY, BUSY, GRANTED]
+    with refused("LEASE_LOST", "progress stopped for 500 s"):
+        calls.FinalizeSnapshot(snapshot_id=held.id)
+
+
 def test_a_retry_gets_its_own_grant_or_is_decided_afresh(server, calls, held):
     assert calls.claim("a", "h", "mine").snapshot == held
     assert calls.claim("b", "h", "mine").outcome == BUSY

@@ -6,6 +6,7 @@ import pytest
 
 import snapreg
 from snapreg import Snapshot
+from snapreg_server.store.session import Session
 from tests.support.calls import done, record, refused
 
 
@@ -80,3 +81,22 @@ def test_a_hundred_thousand(registry):
         registry.register_many(done(str(n)) for n in range(start, start + 1000))
     listed = [int(s.record.graph_hash) for s in registry.list_snapshots(run_id="job")]
     assert listed == list(reversed(range(100_000)))
+
+
+def test_a_page_takes_little_more_from_the_database_than_it_gives(server, calls, monkeypatch):
+    """PostgreSQL's driver holds every row of a result, however few of them are read."""
+    labels = {f"label{n}": "x" * 1000 for n in range(60)}
+    for first in range(0, 200, 50):
+        new = [{"record": done(f"h{n}"), "labels": labels} for n in range(first, first + 50)]
+        calls.RegisterSnapshots(snapshots=new)
+    fetched, execute = [0], Session._execute
+
+    def counting(*arguments):
+        cursor = execute(*arguments)
+        fetched.append(cursor.rowcount)
+        return cursor
+
+    monkeypatch.setattr(Session, "_execute", counting)
+    page = calls.ListSnapshots()
+    assert page.next_page_token and max(fetched) <= len(page.snapshots) + 1
+    assert [s.record.graph_hash for s in page.snapshots[:2]] == ["h199", "h198"]

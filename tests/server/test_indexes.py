@@ -216,7 +216,9 @@ def a_job(tx, name):
     contents = {"files": [{"path": "part"}], "record": {"run_id": "7"}, "request_id": name}
     mutate(records.finalize, rpc.FinalizeSnapshotRequest(snapshot_id=snapshot_id, **contents))
     claim("common", name)
-    tx.run(queries.get, rpc.GetSnapshotRequest(snapshot_id=snapshot_id, include_files=True))
+    snapshot = tx.run(queries.get, rpc.GetSnapshotRequest(snapshot_id=snapshot_id)).snapshot
+    tx.run(snapshots.short_file_list, snapshot, 1)
+    tx.run(snapshots.attempts_since, "common", name, snapshot.created_at)
     mutate(records.register, rpc.RegisterSnapshotsRequest(snapshots=[{"record": done("common")}]))
     mutate(runs.put_handles, rpc.PutResourceHandlesRequest(run_id=name, handles=[{"name": "h"}]))
     mutate(runs.report_memory, rpc.ReportMemoryRequest(run_id=name, samples=[{"size": 1}]))

@@ -26,11 +26,12 @@ from snapreg_server.rpc.constraints import most_entries
 from snapreg_server.store.session import Clock
 from snapreg_server.testing import Server
 from tests.support.calls import Calls, done, record, refused
+from tests.support.exchange import both_transports
 from tests.support.processes import ServerProcess
 
 ROUNDS = int(os.environ.get("SNAPREG_TEST_ROUNDS", "50"))
 SERVICE = rpc.DESCRIPTOR.services_by_name["RegistryService"]
-METHODS = [method.name for method in SERVICE.methods]
+METHODS = [method.name for method in SERVICE.methods if not method.client_streaming]
 
 rounds = settings(
     max_examples=ROUNDS,
@@ -178,7 +179,7 @@ class Maker:
 
 
 class Twins:
-    """A server on each database. They are sent the same bytes, and must answer alike."""
+    """Servers that differ in database or transport. Sent the same bytes, they must answer alike."""
 
     def __init__(self, all_calls):
         self.grants = dict.fromkeys(all_calls, LAST_GRANT)
@@ -187,10 +188,10 @@ class Twins:
     def send(self, method, data):
         if method == "ClaimSnapshot":
             data = _impatient(data)
-        on_sqlite, on_postgres = (self._outcome(calls, method, data) for calls in self.grants)
-        assert on_sqlite == on_postgres, (method, data)
-        self.reasons[method].add(on_sqlite[0])
-        return on_sqlite[0]
+        first, *others = (self._outcome(calls, method, data) for calls in self.grants)
+        assert others == [first] * len(others), (method, data)
+        self.reasons[method].add(first[0])
+        return first[0]
 
     def call(self, method, **fields):
         return self.send(method, getattr(rpc, f"{method}Request")(**fields).SerializeToString())
@@ -228,8 +229,10 @@ def twins(postgres):
         url = postgres.new_database()
         stack.callback(postgres.drop_database, url)
         # Every moment counts as an outage, so no lease lapses on one server before the other.
-        servers = [stack.enter_context(Server(d, clock=Clock(outage=-1))) for d in (None, url)]
-        all_calls = [Calls(server.address) for server in servers]
+        all_calls = [
+            Calls(stack.enter_context(Server(database, clock=Clock(outage=-1))).address, transport)
+            for database, transport in [(None, "unary"), (url, "unary"), (None, "stream")]
+        ]
         for calls in all_calls:
             stack.enter_context(calls.channel)
         twins = Twins(all_calls)
@@ -358,7 +361,7 @@ def past_each_limit():
 
 
 @pytest.fixture
-def capped(tmp_path, monkeypatch):
+def capped(tmp_path, monkeypatch, transport):
     """A server that may grow by 700 MB, with gRPC's buffers and its threads' stacks."""
     if sys.platform != "linux":
         pytest.skip("only Linux can cap another process's memory")
@@ -367,11 +370,12 @@ def capped(tmp_path, monkeypatch):
         process = psutil.Process(server.process.pid)
         cap = process.memory_info().data + 700 * 2**20
         process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
-        calls = Calls(server.address)
+        calls = Calls(server.address, transport)
         with calls.channel:
             yield calls
 
 
+@both_transports
 def test_input_past_each_limit_is_refused_in_little_memory(capped):
     for method, data, words in past_each_limit():
         with refused("INVALID_ARGUMENT", words):

@@ -170,6 +170,30 @@ def test_a_full_disk(tmp_path):
     assert sql(database, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
+@pytest.mark.parametrize(("stop", "room"), [("terminate", 0), ("kill", 40_000)])
+def test_a_server_starts_on_a_full_disk_and_serves_reads(tmp_path, stop, room):
+    with ServerProcess(tmp_path / "snapreg.db") as server, snapreg.Client(server.address) as job:
+        earlier = job.register(done("earlier"))
+        getattr(server.process, stop)()
+        server.process.wait()
+    _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, most))
+
+    with (
+        ServerProcess(server.database, stderr=subprocess.PIPE, preexec_fn=fill) as server,
+        snapreg.Client(server.address) as patient,
+        snapreg.Client(server.address, timeout=1) as hasty,
+    ):
+        assert patient.lookup("earlier") == earlier
+        with pytest.raises(snapreg.Unavailable, match="disk"):
+            hasty.register(done("refused"))
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (most, most))
+        assert patient.register(done("later")) == patient.lookup("later")
+
+
 def test_a_disk_error_in_postgres_is_an_outage(postgres_url):
     """PostgreSQL reports a file size limit as an internal error, unlike a full disk."""
     with Server(postgres_url) as server:

@@ -2,7 +2,7 @@ import asyncio
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import psutil
@@ -16,9 +16,11 @@ from snapreg.errors import InvalidArgument, Overloaded
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server import admission
 from snapreg_server.registry import changes, runs
+from snapreg_server.rpc import outbox
 from snapreg_server.testing import Server
 from snapreg_server.web import site
 from tests.support.calls import done, refused
+from tests.support.exchange import both_transports
 from tests.support.processes import ServerProcess, eventually
 from tests.support.web import get, metric
 
@@ -48,6 +50,7 @@ def in_hand(server, calls, count, padding=0):
     yield stuck
 
 
+@both_transports
 def test_too_many_calls_are_refused_while_leases_and_claims_go_on(server, calls, release, caplog):
     execution = calls.start("job")
     with in_hand(server, calls, 3) as stuck, ThreadPoolExecutor() as pool:
@@ -69,6 +72,7 @@ def test_too_many_calls_are_refused_while_leases_and_claims_go_on(server, calls,
     assert len([line for line in caplog.messages if line.startswith("refused")]) == 1
 
 
+@both_transports
 def test_too_many_bytes_are_refused_while_small_calls_go_on(server, calls, monkeypatch):
     monkeypatch.setattr(admission, "MAX_BYTES", 100_000)
     large = {"graph_hashes": ["k" * 200] * 200}
@@ -82,6 +86,7 @@ def test_too_many_bytes_are_refused_while_small_calls_go_on(server, calls, monke
         calls.BatchLookupByGraphHash(**large)
 
 
+@both_transports
 def test_waiting_has_a_bound_of_its_own(server, calls):
     held = calls.claim(calls.start("writer"), "key").snapshot
     watch = calls.Watch()
@@ -107,6 +112,7 @@ def test_pages_are_bounded_while_health_and_metrics_answer(monkeypatch):
     assert statuses == [503, 200, 200]
 
 
+@both_transports
 def test_a_request_too_large_for_grpc_is_not_taken_for_overload(calls):
     call = calls.channel.unary_unary("/snapreg.v1.RegistryService/RegisterSnapshots")
     with pytest.raises(grpc.RpcError) as caught:
@@ -115,13 +121,44 @@ def test_a_request_too_large_for_grpc_is_not_taken_for_overload(calls):
     assert type(translated(caught.value)) is InvalidArgument
 
 
+@both_transports
+def test_large_answers_wait_for_room_while_small_ones_go_on(server, calls, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 1)
+    files = [{"path": f"{n:01000}", "size": n} for n in range(2000)]
+    labels = {f"label{n}": "x" * 1000 for n in range(60)}
+    new = [{"record": done(f"key{n}"), "labels": labels} for n in range(9)]
+    calls.RegisterSnapshots(snapshots=new)
+    (many,) = calls.RegisterSnapshots(snapshots=[{"record": done("h"), "files": files}]).snapshots
+    get = rpc.GetSnapshotRequest(snapshot_id=many.id, include_files=True)
+
+    def fits():
+        with suppress(grpc.RpcError):
+            return calls.ListSnapshots()
+
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        never_read = channel.unary_stream("/snapreg.v1.RegistryService/GetSnapshot")
+        stuck = never_read(get.SerializeToString())
+        eventually(lambda: metric(server, "calls_total", method="GetSnapshot") == 1)
+        waiting = calls.stub.GetSnapshot.future(get)
+        eventually(lambda: metric(server, "calls_running", method="GetSnapshot") == 1)
+        with refused("OVERLOADED", "answers to send"):
+            calls.ListSnapshots()
+        assert calls.ListSnapshots(page_size=2).snapshots
+        calls.Heartbeat(execution_id=calls.start("job"))
+        assert metric(server, "calls_running", method="GetSnapshot") == 1
+        stuck.cancel()
+        assert list(waiting.result().snapshot.files) == [snapreg.File(**file) for file in files]
+    for _ in range(3):  # each gives its room back
+        eventually(fits)
+
+
 def test_a_slow_watcher_is_served_no_faster_than_it_reads(server, monkeypatch):
     read = []
     after = changes.after
 
     def noting(*given, **named):
         step = after(*given, **named)
-        read.append(step.response.ByteSize())
+        read.append(len(step.response))
         return step
 
     monkeypatch.setattr(changes, "after", noting)
@@ -135,7 +172,7 @@ def test_a_slow_watcher_is_served_no_faster_than_it_reads(server, monkeypatch):
         labels = {f"label{n}": "x" * 1000 for n in range(60)}
         for n in range(400):
             registry.register(done(f"key{n}"), labels=labels)
-        assert sum(read) < 2 * limits.PAGE_BYTES
+        assert sum(read) < 2**20 and max(read) < 2**17
 
         seen = []
         while len(seen) < 400:

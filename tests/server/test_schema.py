@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import inspect
 
 import snapreg_migrations
+from snapreg.v1.resources_pb2 import File, FileList
 from snapreg_server.store import schema
 from snapreg_server.store.dialects import dialect_for
 from snapreg_server.store.tables import metadata
@@ -95,6 +96,20 @@ def test_an_upgrade_keeps_the_data_and_backs_a_file_up(database, command, releas
         (backup,) = tmp_path.glob(f"snapreg.db.schema-{old}.*.bak")
         assert rows(backup) == before
         assert sql(backup, "SELECT * FROM snapreg_version") == [(old,)]
+
+
+def test_file_lists_from_an_older_schema_are_whole(database):
+    files = [File(path="x" * length, size=length) for length in (1, 125, 126, 127, 128, 4000)]
+    with Server(database) as server:
+        snapshot = server.client().register(done("h"), files=files)
+    old = FileList(files=files).SerializeToString().hex()
+    literal = f"x'{old}'" if database.startswith("sqlite") else f"'\\x{old}'"
+    sql(database, f"UPDATE file_lists SET body = {literal}")
+    sql(database, "ALTER TABLE status DROP COLUMN skew")
+    sql(database, "UPDATE snapreg_version SET version_num = '0002'")
+    with Server(database) as server:
+        found = server.client().get_snapshot(snapshot.id, files=True)
+    assert list(found.snapshot.files) == files
 
 
 def test_a_failed_upgrade_changes_nothing(database, release, tmp_path):

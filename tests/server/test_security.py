@@ -25,16 +25,18 @@ from snapreg.errors import InvalidArgument, PermissionDenied, Unauthenticated, U
 from snapreg_server.app import Settings
 from snapreg_server.cli import main
 from snapreg_server.errors import SetupError
-from snapreg_server.rpc.service import SERVICE
+from snapreg_server.rpc.dispatch import SERVICE
 from snapreg_server.security import Security
 from snapreg_server.testing import Server
 from tests.support.calls import done, refused
+from tests.support.exchange import TRANSPORTS, both_transports
 from tests.support.processes import ServerProcess, free_port
 from tests.support.web import get
 
 WRITE = "w-0123456789abcdefghijklmn"
 READ = "r-0123456789abcdefghijklmn"
 LOOPBACK = Address("127.0.0.1", 0)
+METHODS = [method for method in SERVICE.methods if not method.client_streaming]
 READS = {"Watch"} | {
     method.name for method in SERVICE.methods if re.match("(Batch)?Lookup|Get|List", method.name)
 }
@@ -104,11 +106,16 @@ def basic(password):
     return "Basic " + base64.b64encode(f"anyone:{password}".encode()).decode()
 
 
-@pytest.mark.parametrize("method", list(SERVICE.methods), ids=lambda method: method.name)
-def test_every_rpc_checks_the_token_and_its_role_before_parsing(channel, method):
+@both_transports
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+def test_every_rpc_checks_the_token_and_its_role_before_parsing(channel, method, transport):
     def call(header):
-        rpc = channel.unary_stream(f"/{SERVICE.full_name}/{method.name}")
-        list(rpc(b"\xff not a message", 30, header and [("authorization", header)]))
+        path, data = f"/{SERVICE.full_name}/{method.name}", b"\xff not a message"
+        options = {"timeout": 30, "metadata": header and [("authorization", header)]}
+        if method.server_streaming:
+            list(channel.unary_stream(path)(data, **options))
+        else:
+            TRANSPORTS[transport](channel).unary_unary(path)(data, **options)
 
     for header in (None, "Bearer ", f"Bearer {WRITE}x", f"Bearer {WRITE[:-1]}", WRITE, "Basic ?"):
         with refused("UNAUTHENTICATED") as caught:

@@ -1,10 +1,12 @@
 """The server as a process: how it starts, refuses to start, and stops."""
 
 import os
+import re
 import signal
 import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,7 @@ from snapreg_server.testing import Server
 from tests.support import needs
 from tests.support.calls import Calls, done, refused
 from tests.support.maintenance import fails, files, sql, succeeds
+from tests.support.postgres import find_binaries
 from tests.support.processes import ServerProcess, free_port, server_command
 
 
@@ -134,6 +137,37 @@ def test_postgres_must_store_utf8(postgres, encoding):
     name = encoding.lower()
     postgres.execute(f"CREATE DATABASE {name} ENCODING '{encoding}' TEMPLATE template0")
     assert f"encoding {encoding}, and snapreg needs UTF8" in fails("migrate", postgres.url(name))
+
+
+def test_the_manuals_commands_make_a_database_that_its_role_can_use(postgres):
+    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    command = re.search(r"\$ (createdb .*) snapreg\n", manual)[1].replace("=snapreg", "=plain")
+    postgres.execute("CREATE ROLE plain LOGIN")
+    admin = ["--host=127.0.0.1", f"--port={postgres.port}", "--username=snapreg"]
+    subprocess.run([find_binaries() / "createdb", *command.split()[1:], *admin, "own"], check=True)
+    succeeds("migrate", postgres.url("own").replace("snapreg@", "plain@"))
+    not_own = postgres.new_database().replace("snapreg@", "plain@")
+    sql(not_own.replace("plain@", "snapreg@"), "REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    assert "must own the database" in fails("migrate", not_own)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0o600), (0o644, 0o600), (0o660, 0o660)])
+def test_other_users_cannot_read_the_database(tmp_path, before, after):
+    path = tmp_path / "snapreg.db"
+    umask = os.umask(0o022)
+    try:
+        if before:
+            succeeds("migrate", path)
+            path.chmod(before)
+        with Server(str(path)) as server:
+            server.client().register(done("h"))
+            succeeds("backup", path, tmp_path / "backup")
+            succeeds("restore", tmp_path / "restored", tmp_path / "backup")
+            modes = {file.name: file.stat().st_mode & 0o777 for file in tmp_path.iterdir()}
+    finally:
+        os.umask(umask)
+    assert [modes.pop(f"snapreg.db{part}") for part in ("", "-wal", "-shm")] == [after] * 3
+    assert modes.keys() >= {"backup", "restored"} and set(modes.values()) == {0o600}
 
 
 def test_both_spellings_of_a_postgres_url(postgres_url):

@@ -9,6 +9,7 @@ import pytest
 from snapreg import SnapshotMetadataRecord
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.registry_pb2_grpc import RegistryServiceStub
+from tests.support.exchange import TRANSPORTS
 
 _ids = (f"claim{n}" for n in itertools.count())
 
@@ -24,8 +25,9 @@ def done(graph_hash, **fields):
 class Calls:
     """`calls.GetRun(run_id="a")` builds the request and sends it."""
 
-    def __init__(self, address):
-        self.channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+    def __init__(self, address, transport="unary"):
+        channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+        self.channel = TRANSPORTS[transport](channel)
         self.stub = RegistryServiceStub(self.channel)
 
     def __getattr__(self, method):

@@ -20,4 +20,5 @@ REQUEST_BYTES = 32 * 2**20
 
 DEFAULT_LEASE_SECONDS = 30
 LEASE_SECONDS = (1, 86_400)
+STALL_SECONDS = (2, 10**7)  # a writer reports its progress about once a second
 WAIT_SECONDS = 3600

@@ -501,15 +501,19 @@ class HeartbeatRequest(google.protobuf.message.Message):
 
         CLAIM_ID_FIELD_NUMBER: builtins.int
         REASON_FIELD_NUMBER: builtins.int
+        FAILED_FIELD_NUMBER: builtins.int
         claim_id: builtins.str
         reason: builtins.str
+        failed: builtins.bool
+        """Its build raised an error, as opposed to being stopped."""
         def __init__(
             self,
             *,
             claim_id: builtins.str = ...,
             reason: builtins.str = ...,
+            failed: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "reason", b"reason"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "failed", b"failed", "reason", b"reason"]) -> None: ...
 
     EXECUTION_ID_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
@@ -669,6 +673,8 @@ class ClaimSnapshotRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     INGREDIENTS_FIELD_NUMBER: builtins.int
+    WAITING_SINCE_FIELD_NUMBER: builtins.int
+    STALL_SECONDS_FIELD_NUMBER: builtins.int
     execution_id: builtins.str
     claim_id: builtins.str
     """Chosen by the client, new for each claim and the same for its retries."""
@@ -683,6 +689,14 @@ class ClaimSnapshotRequest(google.protobuf.message.Message):
     """Send the file list with REUSE."""
     name: builtins.str
     """These go on the new snapshot if the claim is granted."""
+    waiting_since: builtins.int
+    """The `created_at` of the first claim that this one was told to wait for. If three builds in a
+    row have failed from that one on, the answer is BUILD_FAILED, with their reasons.
+    """
+    stall_seconds: builtins.float
+    """Take over from a writer that has reported progress, but none that is new for this long.
+    From 2 to 10,000,000; 0 means never.
+    """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -700,8 +714,10 @@ class ClaimSnapshotRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         ingredients: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        waiting_since: builtins.int = ...,
+        stall_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "execution_id", b"execution_id", "graph_hash", b"graph_hash", "include_files", b"include_files", "ingredients", b"ingredients", "labels", b"labels", "name", b"name", "reuse_only", b"reuse_only", "volume", b"volume", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "execution_id", b"execution_id", "graph_hash", b"graph_hash", "include_files", b"include_files", "ingredients", b"ingredients", "labels", b"labels", "name", b"name", "reuse_only", b"reuse_only", "stall_seconds", b"stall_seconds", "volume", b"volume", "wait_seconds", b"wait_seconds", "waiting_since", b"waiting_since"]) -> None: ...
 
 global___ClaimSnapshotRequest = ClaimSnapshotRequest
 
@@ -1198,3 +1214,77 @@ class ListRunsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "runs", b"runs"]) -> None: ...
 
 global___ListRunsResponse = ListRunsResponse
+
+@typing.final
+class GetTimeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetTimeRequest = GetTimeRequest
+
+@typing.final
+class GetTimeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NOW_FIELD_NUMBER: builtins.int
+    now: builtins.int
+    """Microseconds since 1970."""
+    def __init__(
+        self,
+        *,
+        now: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["now", b"now"]) -> None: ...
+
+global___GetTimeResponse = GetTimeResponse
+
+@typing.final
+class ExchangeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """Such as "LookupByGraphHash"."""
+    request: builtins.bytes
+    """That method's request, serialized."""
+    def __init__(
+        self,
+        *,
+        method: builtins.str = ...,
+        request: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["method", b"method", "request", b"request"]) -> None: ...
+
+global___ExchangeRequest = ExchangeRequest
+
+@typing.final
+class ExchangeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    response: builtins.bytes
+    """The method's response, serialized, unless `reason` is set."""
+    code: builtins.str
+    """What the unary call would have ended with: the name of a canonical code, the trailer
+    `snapreg-reason`, and a sentence.
+    """
+    reason: builtins.str
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        response: builtins.bytes = ...,
+        code: builtins.str = ...,
+        reason: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "response", b"response"]) -> None: ...
+
+global___ExchangeResponse = ExchangeResponse

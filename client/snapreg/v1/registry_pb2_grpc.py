@@ -139,6 +139,16 @@ class RegistryServiceStub(object):
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.FromString,
                 )
+        self.GetTime = channel.unary_unary(
+                '/snapreg.v1.RegistryService/GetTime',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.GetTimeRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.GetTimeResponse.FromString,
+                )
+        self.Exchange = channel.stream_stream(
+                '/snapreg.v1.RegistryService/Exchange',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.ExchangeResponse.FromString,
+                )
 
 
 class RegistryServiceServicer(object):
@@ -242,7 +252,8 @@ class RegistryServiceServicer(object):
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
         grant if that is still in force, and is otherwise decided afresh. A grant renews the
         claimant's lease if that had lapsed.
-        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
+        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
+        BUILD_FAILED, see `waiting_since`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -333,6 +344,27 @@ class RegistryServiceServicer(object):
 
     def ListRuns(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTime(self, request, context):
+        """Gives the time by the registry's clock, the only one to compare its `*_at` fields with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Exchange(self, request_iterator, context):
+        """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
+        response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
+        cancel the stream. Make calls that overlap on other streams, or as unary calls.
+
+        A process may send a random name of its own in the header `snapreg-process`. If it starts or
+        renews an execution under that name, the server renews the lease for it while a stream with the
+        name stays open, through at most twenty leases without a heartbeat. The server closes a
+        connection that has not answered its pings for nine seconds.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -449,6 +481,16 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.ListRuns,
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.FromString,
                     response_serializer=snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.SerializeToString,
+            ),
+            'GetTime': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTime,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.GetTimeRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.GetTimeResponse.SerializeToString,
+            ),
+            'Exchange': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.ExchangeRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.ExchangeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -846,5 +888,39 @@ class RegistryService(object):
         return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/ListRuns',
             snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.SerializeToString,
             snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetTime(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/snapreg.v1.RegistryService/GetTime',
+            snapreg_dot_v1_dot_registry__pb2.GetTimeRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.GetTimeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Exchange(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/snapreg.v1.RegistryService/Exchange',
+            snapreg_dot_v1_dot_registry__pb2.ExchangeRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.ExchangeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -116,7 +116,8 @@ class RegistryServiceStub:
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
     grant if that is still in force, and is otherwise decided afresh. A grant renews the
     claimant's lease if that had lapsed.
-    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
+    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
+    BUILD_FAILED, see `waiting_since`.
     """
 
     AbortSnapshot: grpc.UnaryUnaryMultiCallable[
@@ -204,6 +205,26 @@ class RegistryServiceStub:
         snapreg.v1.registry_pb2.ListRunsRequest,
         snapreg.v1.registry_pb2.ListRunsResponse,
     ]
+
+    GetTime: grpc.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.GetTimeRequest,
+        snapreg.v1.registry_pb2.GetTimeResponse,
+    ]
+    """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
+
+    Exchange: grpc.StreamStreamMultiCallable[
+        snapreg.v1.registry_pb2.ExchangeRequest,
+        snapreg.v1.registry_pb2.ExchangeResponse,
+    ]
+    """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
+    response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
+    cancel the stream. Make calls that overlap on other streams, or as unary calls.
+
+    A process may send a random name of its own in the header `snapreg-process`. If it starts or
+    renews an execution under that name, the server renews the lease for it while a stream with the
+    name stays open, through at most twenty leases without a heartbeat. The server closes a
+    connection that has not answered its pings for nine seconds.
+    """
 
 class RegistryServiceAsyncStub:
     """Hands each dataset to one job, lets the others reuse it, and remembers who wrote and read what.
@@ -303,7 +324,8 @@ class RegistryServiceAsyncStub:
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
     grant if that is still in force, and is otherwise decided afresh. A grant renews the
     claimant's lease if that had lapsed.
-    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
+    Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
+    BUILD_FAILED, see `waiting_since`.
     """
 
     AbortSnapshot: grpc.aio.UnaryUnaryMultiCallable[
@@ -391,6 +413,26 @@ class RegistryServiceAsyncStub:
         snapreg.v1.registry_pb2.ListRunsRequest,
         snapreg.v1.registry_pb2.ListRunsResponse,
     ]
+
+    GetTime: grpc.aio.UnaryUnaryMultiCallable[
+        snapreg.v1.registry_pb2.GetTimeRequest,
+        snapreg.v1.registry_pb2.GetTimeResponse,
+    ]
+    """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
+
+    Exchange: grpc.aio.StreamStreamMultiCallable[
+        snapreg.v1.registry_pb2.ExchangeRequest,
+        snapreg.v1.registry_pb2.ExchangeResponse,
+    ]
+    """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
+    response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
+    cancel the stream. Make calls that overlap on other streams, or as unary calls.
+
+    A process may send a random name of its own in the header `snapreg-process`. If it starts or
+    renews an execution under that name, the server renews the lease for it while a stream with the
+    name stays open, through at most twenty leases without a heartbeat. The server closes a
+    connection that has not answered its pings for nine seconds.
+    """
 
 class RegistryServiceServicer(metaclass=abc.ABCMeta):
     """Hands each dataset to one job, lets the others reuse it, and remembers who wrote and read what.
@@ -512,7 +554,8 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
         grant if that is still in force, and is otherwise decided afresh. A grant renews the
         claimant's lease if that had lapsed.
-        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up.
+        Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
+        BUILD_FAILED, see `waiting_since`.
         """
 
     @abc.abstractmethod
@@ -622,5 +665,29 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         request: snapreg.v1.registry_pb2.ListRunsRequest,
         context: _ServicerContext,
     ) -> typing.Union[snapreg.v1.registry_pb2.ListRunsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ListRunsResponse]]: ...
+
+    @abc.abstractmethod
+    def GetTime(
+        self,
+        request: snapreg.v1.registry_pb2.GetTimeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[snapreg.v1.registry_pb2.GetTimeResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.GetTimeResponse]]:
+        """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
+
+    @abc.abstractmethod
+    def Exchange(
+        self,
+        request_iterator: _MaybeAsyncIterator[snapreg.v1.registry_pb2.ExchangeRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[snapreg.v1.registry_pb2.ExchangeResponse], collections.abc.AsyncIterator[snapreg.v1.registry_pb2.ExchangeResponse]]:
+        """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
+        response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
+        cancel the stream. Make calls that overlap on other streams, or as unary calls.
+
+        A process may send a random name of its own in the header `snapreg-process`. If it starts or
+        renews an execution under that name, the server renews the lease for it while a stream with the
+        name stays open, through at most twenty leases without a heartbeat. The server closes a
+        connection that has not answered its pings for nine seconds.
+        """
 
 def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -321,9 +321,15 @@ class Writer(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    PROGRESSED_AT_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
     execution_id: builtins.str
     host: builtins.str
     pid: builtins.int
+    progressed_at: builtins.int
+    """When `progress` last changed; 0 if it has reported none."""
+    failed: builtins.bool
+    """It gave the claim up because its build raised an error."""
     @property
     def progress(self) -> global___Progress:
         """As of its latest heartbeat."""
@@ -335,9 +341,11 @@ class Writer(google.protobuf.message.Message):
         host: builtins.str = ...,
         pid: builtins.int = ...,
         progress: global___Progress | None = ...,
+        progressed_at: builtins.int = ...,
+        failed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "host", b"host", "pid", b"pid", "progress", b"progress"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "failed", b"failed", "host", b"host", "pid", b"pid", "progress", b"progress", "progressed_at", b"progressed_at"]) -> None: ...
 
 global___Writer = Writer
 

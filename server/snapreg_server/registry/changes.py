@@ -10,7 +10,9 @@ from snapreg_server.store.session import Session
 
 
 class Step(NamedTuple):
-    response: rpc.WatchResponse
+    response: bytes  # a WatchResponse, which takes several times the memory once parsed
+    cursor: Cursor
+    idle: bool  # it holds no snapshot
     more: bool  # later changes are already stored
 
 
@@ -31,11 +33,10 @@ def after(db: Session, request: rpc.WatchRequest, cursor: Cursor) -> Step:
     revision = rows[-1][0] if rows else cursor.revision
     changed = snapshots.unpack(b"".join(row[1] for row in rows))
     terms = set(search.shared_terms(request))
-    response = rpc.WatchResponse(
-        snapshots=[snapshot for snapshot in changed if _matches(snapshot, request, terms)],
-        cursor=Cursor(epoch=cursor.epoch, revision=revision),
-    )
-    return Step(response, more=revision < now.revision)
+    wanted = [snapshot for snapshot in changed if _matches(snapshot, request, terms)]
+    cursor = Cursor(epoch=cursor.epoch, revision=revision)
+    response = rpc.WatchResponse(snapshots=wanted, cursor=cursor).SerializeToString()
+    return Step(response, cursor, idle=not wanted, more=revision < now.revision)
 
 
 def _matches(snapshot: Snapshot, request: rpc.WatchRequest, terms: set[str]) -> bool:

@@ -1,9 +1,10 @@
 """Deciding a claim: reuse, write or wait."""
 
+from itertools import takewhile
 from typing import NamedTuple
 
 from snapreg._common import limits
-from snapreg.errors import WrongState
+from snapreg.errors import BuildFailed, WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, Writer
 from snapreg.v1.tensorflow_pb2 import SnapshotMetadataRecord
@@ -13,11 +14,13 @@ from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import SECOND
 from snapreg_server.store.transaction import Transaction
 
+_FAILURES = 3  # builds in a row, after which those who waited through them give up
+
 
 class Decision(NamedTuple):
     outcome: rpc.ClaimOutcome.ValueType
     snapshot: Snapshot | None = None
-    retry_in: float = 0  # with BUSY: seconds until the holder's lease lapses; 0 to stop waiting
+    retry_in: float = 0  # with BUSY: seconds until the holder may lose it; 0 to stop waiting
     took_over: bool = False
 
 
@@ -36,10 +39,17 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
     if request.reuse_only:
         return Decision(rpc.CLAIM_OUTCOME_MISSING)
 
+    if request.waiting_since and not (held and held.snapshot.created_at == request.waiting_since):
+        _require_hope(tx, request)
+    lapse = "its lease lapsed"
     if held:
         holder = leases.require_open(tx, held.snapshot.writer.execution_id)
-        if (left := leases.time_left(holder, tx.status)) > 0:
-            return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, left / SECOND)
+        left = leases.time_left(holder, tx.status) / SECOND
+        if request.stall_seconds and left > 0:
+            left = min(left, request.stall_seconds - _stalled_for(held.snapshot.writer, tx))
+            lapse = f"its progress stopped for {request.stall_seconds:g} s"
+        if left > 0:
+            return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, left)
     if history.answer_to(tx, _given_up(claimant.id, request.claim_id)):
         raise WrongState(f"claim {request.claim_id!r} was given up; claim again with a new id")
     if leases.time_left(claimant, tx.status) <= 0:
@@ -49,9 +59,28 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
         if held and held.snapshot.writer.execution_id == claimant.id:
             return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, claimant.lease / SECOND)
     if held:
-        reason = f"its lease lapsed and run {claimant.run_id} took over"
+        reason = f"{lapse} and run {claimant.run_id} took over"
         states.move(tx, held.snapshot, states.ABANDONED, reason)
     return Decision(rpc.CLAIM_OUTCOME_GRANTED, _grant(tx, request, claimant), took_over=bool(held))
+
+
+def _stalled_for(writer: Writer, tx: Transaction) -> float:
+    """In seconds. Time in an outage does not count, since no report could arrive."""
+    if not writer.progressed_at:
+        return 0
+    return max(0, tx.status.now - max(writer.progressed_at, tx.status.resumed_at)) / SECOND
+
+
+def _require_hope(tx: Transaction, request: rpc.ClaimSnapshotRequest) -> None:
+    """A writer that was killed or stopped neither counts as a failure nor ends a row of them."""
+    attempts = snapshots.attempts_since(
+        tx, request.graph_hash, request.volume, request.waiting_since
+    )
+    unfinished = takewhile(lambda attempt: not attempt.finalized_at, attempts)
+    failed = [attempt for attempt in unfinished if attempt.writer.failed][:_FAILURES]
+    if len(failed) == _FAILURES:
+        reasons = "; ".join(f"run {s.run_id!r}: {s.reason:.400}" for s in reversed(failed))
+        raise BuildFailed(f"{_FAILURES} builds in a row failed while this job waited: {reasons}")
 
 
 def reuse(tx: Transaction, snapshot: Snapshot, reader: Lease) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from snapreg.errors import Unavailable
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import changes, claims, queries, retries, upkeep
+from snapreg_server.registry.presence import Presence
 from snapreg_server.registry.retries import Answer
 from snapreg_server.registry.signals import ANY_KEY, Signals
 from snapreg_server.store import history, snapshots
@@ -23,15 +24,25 @@ log = logging.getLogger("snapreg.server")
 _TICK_SECONDS = 0.5  # well inside `Clock.outage`
 _SWEEP_SECONDS = 60
 _IDLE_WATCH_SECONDS = 10
+_SHORT_LIST_BYTES = 2**17
+
+
+class Deferred(NamedTuple):
+    """A large answer, to be loaded only once there is room to send it."""
+
+    size: int
+    load: Callable[[], Awaitable[bytes]]
 
 
 class Registry:
     def __init__(self, dialect: Dialect, clock: Clock) -> None:
         self.database = Database(dialect, clock, self._committed)
         self.signals = Signals()
+        self.presence = Presence(self.database)
         self.healthy = True  # the latest tick reached the database
         self.claims: Counter[str] = Counter()  # on this replica, by outcome, with "takeover"
         self.lookups = {"hit": 0, "miss": 0}
+        self._resumed = False
         self._draining = False
         self._revision = 0  # the latest heard of
         self._followed = 0  # waiters have been woken for all changes up to this one
@@ -39,7 +50,8 @@ class Registry:
         self._chores: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        await self.database.write(upkeep.resume)
+        """If the database takes no writes, as on a full disk, reads are served meanwhile."""
+        await self._prove_alive()
         self._chores = [asyncio.create_task(chore()) for chore in (self._tick, self._sweep)]
 
     def drain(self) -> None:
@@ -48,7 +60,7 @@ class Registry:
         self.signals.ring_all()
 
     async def close(self) -> None:
-        tasks = [*self._chores, *filter(None, [self._follower])]
+        tasks = [*self._chores, *self.presence.tasks, *filter(None, [self._follower])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -78,7 +90,11 @@ class Registry:
         self.lookups["miss"] += found.misses
         return found.response
 
-    async def claim(self, request: rpc.ClaimSnapshotRequest) -> rpc.ClaimSnapshotResponse:
+    async def get(self, request: rpc.GetSnapshotRequest) -> Answer | Deferred:
+        response = await self.database.read(lambda db: queries.get(db, request), heavy=True)
+        return await self._with_files(response) if request.include_files else response
+
+    async def claim(self, request: rpc.ClaimSnapshotRequest) -> Answer | Deferred:
         decision = await self.database.write(lambda tx: claims.decide(tx, request))
         if decision.retry_in and request.wait_seconds:
             decision = await self._wait(request, decision)
@@ -89,11 +105,29 @@ class Registry:
             self.claims["takeover"] += 1
             log.warning("run %r took over %r", snapshot.run_id, request.graph_hash)
         if request.include_files and decision.outcome == rpc.CLAIM_OUTCOME_REUSE:
-            await self.database.read(
-                lambda db: snapshot.files.extend(snapshots.files(db, snapshot).files),
-                heavy=snapshot.file_count > 1000,
-            )
+            return await self._with_files(response)
         return response
+
+    async def _with_files(
+        self, response: rpc.GetSnapshotResponse | rpc.ClaimSnapshotResponse
+    ) -> Answer | Deferred:
+        """Appends the stored list to the response's snapshot, without parsing it."""
+        snapshot, read = response.snapshot, self.database.read
+        if not snapshot.file_count:
+            return response
+
+        def joined(files: bytes) -> bytes:
+            head = snapshots.frame(response.SNAPSHOT_FIELD_NUMBER, len(files))
+            return b"".join([response.SerializeToString(), head, files])
+
+        size, files = await read(
+            lambda db: snapshots.short_file_list(db, snapshot, _SHORT_LIST_BYTES)
+        )
+        if files is not None:
+            return joined(files)
+        return Deferred(
+            size, lambda: read(lambda db: joined(snapshots.file_list(db, snapshot)), heavy=True)
+        )
 
     async def _wait(
         self, request: rpc.ClaimSnapshotRequest, busy: claims.Decision
@@ -116,18 +150,17 @@ class Registry:
                 await alarm.wait(min(busy.retry_in, deadline - clock()))
         return busy
 
-    async def watch(self, request: rpc.WatchRequest) -> AsyncIterator[rpc.WatchResponse]:
+    async def watch(self, request: rpc.WatchRequest) -> AsyncIterator[bytes]:
         """Reads a page only once the last one is sent, so a slow watcher holds just one."""
         clock = asyncio.get_running_loop().time
         cursor = await self.database.read(partial(changes.start, request=request))
-        yield rpc.WatchResponse(cursor=cursor)
+        yield rpc.WatchResponse(cursor=cursor).SerializeToString()
         due = clock() + _IDLE_WATCH_SECONDS
         with self.signals.alarm(ANY_KEY) as alarm:
             while not self._draining:
                 query = partial(changes.after, request=request, cursor=cursor)
-                response, more = await self.database.read(query, heavy=True)
-                cursor = response.cursor
-                if response.snapshots or clock() >= due:
+                response, cursor, idle, more = await self.database.read(query, heavy=True)
+                if not idle or clock() >= due:
                     yield response
                     due = clock() + _IDLE_WATCH_SECONDS
                 if not more:
@@ -160,17 +193,21 @@ class Registry:
     async def _tick(self) -> None:
         """Also how a replica learns of changes whose announcement it missed."""
         while True:
-            try:
-                await self.database.write(upkeep.stay_alive, urgent=True)
-            except Exception as error:
-                if self.healthy:
-                    log.error("%s", error)
-                self.healthy = False
-            else:
-                if not self.healthy:
-                    log.info("the database is back")
-                self.healthy = True
             await asyncio.sleep(_TICK_SECONDS)
+            await self._prove_alive()
+
+    async def _prove_alive(self) -> None:
+        chore = upkeep.stay_alive if self._resumed else upkeep.resume
+        try:
+            await self.database.write(chore, urgent=True)
+        except Exception as error:
+            if self.healthy:
+                log.error("%s", error)
+            self.healthy = False
+        else:
+            if not self.healthy:
+                log.info("the database is back")
+            self.healthy = self._resumed = True
 
     async def sweep(self) -> None:
         while await self.database.write(upkeep.sweep, heavy=True):

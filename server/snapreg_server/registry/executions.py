@@ -44,11 +44,13 @@ def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatRe
     for given_up in request.given_up:
         claims.refuse_later(tx, lease.id, given_up.claim_id)
         for snapshot in in_force.pop(given_up.claim_id, []):
+            snapshot.writer.failed = given_up.failed
             states.move(tx, snapshot, states.ABANDONED, given_up.reason or "given up")
     for claim_id, progress in {held.claim_id: held.progress for held in request.held}.items():
         for snapshot in in_force.get(claim_id, []):
             if progress != snapshot.writer.progress:
                 snapshot.writer.progress.CopyFrom(progress)
+                snapshot.writer.progressed_at = tx.status.now
                 snapshots.save(tx, snapshot)
     uses.pin_ids(tx, list(request.pin_snapshot_ids), lease.id)
     lost = [held.claim_id for held in request.held if held.claim_id not in in_force]

@@ -35,6 +35,7 @@ def list_snapshots(db: Session, request: rpc.ListSnapshotsRequest) -> bytes:
 
 
 def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse:
+    """Never with its files, which may be too many to parse here."""
     prefix = request.snapshot_id.lower()
     found = snapshots.starting_with(db, prefix) if len(prefix) >= 4 else []
     if not found:
@@ -42,8 +43,6 @@ def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse
     if len(found) > 1:
         raise InvalidArgument(f"snapshot_id: several ids start with {prefix!r}; give more digits")
     (snapshot,) = found
-    if request.include_files:
-        snapshot.files.extend(snapshots.files(db, snapshot).files)
     now = status.read(db)
     writer = executions.get(db, snapshot.writer.execution_id)
     return rpc.GetSnapshotResponse(
@@ -52,3 +51,7 @@ def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse
         readers=uses.readers_of(db, snapshot),
         pinned_by=[leases.describe(lease, now) for lease in uses.pinned_by(db, snapshot)],
     )
+
+
+def get_time(db: Session, request: rpc.GetTimeRequest) -> rpc.GetTimeResponse:
+    return rpc.GetTimeResponse(now=status.read(db).now)

@@ -3,7 +3,7 @@
 from snapreg._common import limits
 from snapreg_server.registry import leases
 from snapreg_server.registry.executions import close
-from snapreg_server.store import executions, history, runs
+from snapreg_server.store import executions, history, runs, status
 from snapreg_server.store.session import SECOND
 from snapreg_server.store.transaction import Transaction
 
@@ -18,8 +18,8 @@ MEMORY_TIMELINES = 90 * DAY
 
 def resume(tx: Transaction) -> None:
     """A start may follow an outage too short to notice, so it always extends the leases."""
-    tx.status.resumed_at = tx.status.now
-    tx.touch()
+    status.adopt_wall_clock(tx.status, tx.clock)
+    tx.resume()
 
 
 def stay_alive(tx: Transaction) -> None:

@@ -79,6 +79,7 @@ _FIELDS: dict[str, dict[str, Constraint]] = {
         "claim_id": _REQUIRED_ID,
         "graph_hash": _REQUIRED_KEY,
         "wait_seconds": Constraint(between=(0, limits.WAIT_SECONDS)),
+        "stall_seconds": Constraint(between=limits.STALL_SECONDS),
         "ingredients": _INGREDIENTS,
     },
     "AbortSnapshotRequest": _CHANGE,

@@ -4,18 +4,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from snapreg_server.registry import executions, queries, records, retirement, runs
-from snapreg_server.registry.core import Registry
+from snapreg_server.registry.core import Deferred, Registry
 from snapreg_server.registry.retries import Answer
 from snapreg_server.store import search
 from snapreg_server.store.session import Session
 from snapreg_server.store.transaction import Transaction
 
 # Takes the request, and whether it is large enough that its work belongs off the event loop.
-Handler = Callable[[Any, bool], Awaitable[Answer]]
+Handler = Callable[[Any, bool], Awaitable[Answer | Deferred]]
 
 
 def handlers(registry: Registry) -> dict[str, Handler]:
-    """Every RPC but Watch, which streams."""
+    """Every unary RPC."""
 
     def query(rule: Callable[[Session, Any], Answer], slow: Callable[[Any], bool]) -> Handler:
         read = registry.database.read
@@ -36,7 +36,7 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         "FinalizeSnapshot": mutation(records.finalize),
         "LookupByGraphHash": lambda request, _: registry.lookup(request),
         "BatchLookupByGraphHash": lambda request, _: registry.lookup_many(request),
-        "GetSnapshot": query(queries.get, always),
+        "GetSnapshot": lambda request, _: registry.get(request),
         "ListSnapshots": query(queries.list_snapshots, search.may_scan),
         "StartExecution": mutation(executions.start),
         "Heartbeat": mutation(executions.heartbeat, urgent=True),
@@ -53,4 +53,5 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         "ReportMemory": mutation(runs.report_memory, slow=True),
         "GetRun": query(runs.get, always),
         "ListRuns": query(runs.list_runs, always),
+        "GetTime": query(queries.get_time, lambda request: False),
     }

@@ -13,7 +13,8 @@ from snapreg._common.addresses import Address, Endpoint
 from snapreg._common.credentials import Certificates
 from snapreg_server.errors import SetupError
 from snapreg_server.registry.core import Registry
-from snapreg_server.rpc.service import SERVICE, Service
+from snapreg_server.rpc.dispatch import SERVICE
+from snapreg_server.rpc.service import Service
 
 _GRACE_SECONDS = 10
 _OPTIONS = [
@@ -23,7 +24,12 @@ _OPTIONS = [
     # Clients ping every 20 s during a call, which gRPC would otherwise punish as abuse.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.keepalive_time_ms", 60_000),
+    # An open stream keeps its process's lease, so a paused process must soon lose it. An idle
+    # client on an older gRPC looks for pings only every five seconds.
+    ("grpc.keepalive_time_ms", 2_000),
+    ("grpc.keepalive_timeout_ms", 7_000),
+    ("grpc.http2.ping_timeout_ms", 7_000),
+    ("grpc.http2.max_pings_without_data", 0),
     # Calls that the loop has not yet seen queue inside gRPC, which sheds them blindly, heartbeats
     # too, from 1,000 on. This many take a few seconds to get through.
     ("grpc.server.max_pending_requests", 10_000),
@@ -56,7 +62,7 @@ async def serving(
     finally:
         reporter.cancel()
         await status.enter_graceful_shutdown()
-        registry.drain()
+        service.drain()
         await server.stop(_GRACE_SECONDS)
 
 

@@ -1,42 +1,22 @@
-"""The one path that every call takes: authorise, admit, parse, validate, run, and count."""
+"""The ways in: a unary call, a watch, and the Exchange stream. Each authorises, then dispatches."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor_pb2 import MethodOptions
 
-from snapreg.errors import (
-    REASON_TRAILER,
-    Error,
-    Overloaded,
-    PermissionDenied,
-    Unauthenticated,
-)
-from snapreg.v1 import registry_pb2
-from snapreg_server.admission import MAX_WAITING, Lane, RefusalLog
+from snapreg._common.headers import PROCESS_HEADER
+from snapreg.errors import REASON_TRAILER, Error, InvalidArgument, Unavailable
+from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.metrics import Metrics
 from snapreg_server.registry.core import Registry
-from snapreg_server.registry.retries import serialized
-from snapreg_server.rpc.methods import handlers
-from snapreg_server.rpc.wire import parse
+from snapreg_server.rpc.dispatch import SERVICE, Context, Dispatcher, Method, header
+from snapreg_server.rpc.outbox import Outbox, Share
+from snapreg_server.rpc.wire import unwrap
 from snapreg_server.security import Security
-
-log = logging.getLogger("snapreg.server")
-
-SERVICE = registry_pb2.DESCRIPTOR.services_by_name["RegistryService"]
-
-_LARGE_BYTES = 4096
-# Less than this parses within the 5 ms for which a thread would hold the GIL anyway.
-_PARSE_IN_THREAD_BYTES = 2**17
-# An error travels percent-encoded in a trailer, and clients refuse trailers past 8 kB.
-_MESSAGE_BYTES = 2000
-
-Context = grpc.aio.ServicerContext[bytes, bytes]
+from snapreg_server.store.snapshots import frame
 
 
 class Service(grpc.GenericRpcHandler):
@@ -53,102 +33,139 @@ class Service(grpc.GenericRpcHandler):
     ) -> None:
         self._registry = registry
         self._authorize = security.authorize
-        self._metrics = metrics
-        self._refusals = RefusalLog()
-        self._rules = handlers(registry)
-        ordinary = Lane("calls", max_calls)
-        waiting = Lane("claims and watches", max_waiting)
-        leases = Lane("heartbeats", MAX_WAITING)
-        lanes = {
-            "ClaimSnapshot": waiting,
-            "Watch": waiting,
-            "Heartbeat": leases,
-            "EndExecution": leases,
-        }
-        self._methods: dict[str, tuple[str, bool, Any]] = {}
-        for method in SERVICE.methods:
-            call = self._handler(method.name, lanes.get(method.name, ordinary))
-            self._methods[f"/{SERVICE.full_name}/{method.name}"] = (
-                method.name,
-                method.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS,
-                grpc.unary_stream_rpc_method_handler(call)
-                if method.server_streaming
-                else grpc.unary_unary_rpc_method_handler(call),
-            )
+        self._dispatcher = Dispatcher(
+            registry, metrics, max_calls=max_calls, max_waiting=max_waiting
+        )
+        self._outbox = Outbox()
+        self._draining = False
+        self._idle_streams: set[asyncio.Task[Any] | None] = set()
+        self._handlers: dict[str, tuple[Method, Any]] = {}
+        for name, method in self._dispatcher.methods.items():
+            handler: Any = grpc.unary_unary_rpc_method_handler(partial(self._unary, method))
+            if name == "Watch":
+                handler = grpc.unary_stream_rpc_method_handler(partial(self._watch, method))
+            elif name == "Exchange":
+                # Any role may open it. Each call on it is authorised by itself.
+                method = method._replace(writes=False)
+                handler = grpc.stream_stream_rpc_method_handler(partial(self._exchange, method))
+            self._handlers[f"/{SERVICE.full_name}/{name}"] = method, handler
+
+    def drain(self) -> None:
+        """Ends waits, watches and idle streams, so that their clients go elsewhere."""
+        self._draining = True
+        self._registry.drain()
+        for task in filter(None, self._idle_streams):
+            task.cancel()
 
     def service(self, handler_call_details: Any) -> Any:
         """gRPC asks this for a call's handler, before it reads the request."""
-        method = self._methods.get(handler_call_details.method)
-        if method is None:
+        found = self._handlers.get(handler_call_details.method)
+        if found is None:
             return None  # health and reflection, which tell nothing of what the registry holds
-        name, writes, handler = method
-        header = ""
-        for key, value in handler_call_details.invocation_metadata:
-            if key == "authorization":
-                header = value
+        method, handler = found
+        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
         try:
-            self._authorize(header, writes=writes)
+            self._authorize(authorization, writes=method.writes)
         except Error as error:
             # As a stream's handler it runs without the request, which is then never read.
-            return grpc.stream_stream_rpc_method_handler(partial(self._turn_away, name, error))
+            return grpc.stream_stream_rpc_method_handler(partial(self._turn_away, method, error))
         return handler
 
     async def _turn_away(
-        self, name: str, error: Error, requests: AsyncIterator[bytes], context: Context
+        self, method: Method, error: Error, requests: AsyncIterator[bytes], context: Context
     ) -> None:
-        self._metrics.calls[name].add(self._refuse(name, context, error), 0)
+        _fail(context, self._dispatcher.turn_away(method, error, context))
 
-    def _handler(self, name: str, lane: Lane) -> Callable[[bytes, Context], Awaitable[bytes]]:
-        request_type = getattr(registry_pb2, f"{name}Request")
-        rule = None if name == "Watch" else self._rules[name]
-        calls = self._metrics.count(name)
+    async def _unary(self, method: Method, data: bytes, context: Context) -> bytes:
+        share = Share(self._outbox)
+        try:
+            answer = await self._dispatcher.call(method, method.rule, data, share, context)
+        finally:
+            if share.size:
+                context.add_done_callback(lambda _: share.release())  # type: ignore[arg-type]
+        if isinstance(answer, Error):
+            _fail(context, answer)
+            return b""
+        return answer
 
-        async def call(data: bytes, context: Context) -> bytes:
-            started = perf_counter()
-            large = len(data) > _LARGE_BYTES
-            size = len(data) if large else 0  # their number bounds the small ones
-            code = "CANCELLED"
-            calls.running += 1
+    async def _watch(self, method: Method, data: bytes, context: Context) -> None:
+        async def stream(request: rpc.WatchRequest, large: bool) -> bytes:
+            """Ends only by an error or by its client's leaving."""
+            async for response in self._registry.watch(request):
+                if not await _send(context, response):
+                    break
+            return b""
+
+        answer = await self._dispatcher.call(method, stream, data, Share(self._outbox), context)
+        if isinstance(answer, Error):
+            _fail(context, answer)
+
+    async def _exchange(
+        self, exchange: Method, requests: AsyncIterator[bytes], context: Context
+    ) -> None:
+        authorization = header(context, "authorization")
+        share = Share(self._outbox)
+
+        async def answer(data: bytes) -> bytes | Error:
+            method = exchange
             try:
-                lane.enter(size)
-                try:
-                    if size > _PARSE_IN_THREAD_BYTES:
-                        request = await asyncio.to_thread(parse, request_type, data)
-                    else:
-                        request = parse(request_type, data)
-                    if rule is None:
-                        return await self._watch(request, context)
-                    answer = serialized(await rule(request, large))
-                finally:
-                    lane.leave(size)
-                code = "OK"
-                return answer
-            except Exception as error:
-                code = self._refuse(name, context, error)
-                return b""
-            finally:
-                calls.running -= 1
-                calls.add(code, perf_counter() - started)
+                name, data = unwrap(data)
+                if (known := self._dispatcher.methods.get(name)) is None or known.rule is None:
+                    raise InvalidArgument("method: must name a unary call of this service")
+                method = known
+                self._authorize(authorization, writes=method.writes)
+            except Error as error:
+                return self._dispatcher.turn_away(method, error, context)
+            return await self._dispatcher.call(method, method.rule, data, share, context)
 
-        return call
+        async def serve_one() -> bool:
+            """A function, so that an idle stream keeps nothing of its last call."""
+            data = await self._next_request(context)
+            return data is not None and await _send(context, _wrapped(await answer(data)))
 
-    async def _watch(self, request: registry_pb2.WatchRequest, context: Context) -> bytes:
-        """Ends only by an error or by its client's leaving."""
-        async for response in self._registry.watch(request):
-            try:
-                await context.write(response.SerializeToString())
-            except grpc.aio.InternalError:  # how gRPC says that the client has gone
-                break
-        return b""
+        try:
+            with self._registry.presence.stream_of(header(context, PROCESS_HEADER)):
+                while await serve_one():
+                    if share.size:
+                        share.release()
+        finally:
+            share.release()
 
-    def _refuse(self, name: str, context: Context, error: Exception) -> str:
-        """Not by `context.abort`, whose exception keeps the request until garbage collection."""
-        if not isinstance(error, Error):
-            log.error("%s failed", name, exc_info=error)
-            error = Error("the server met a fault of its own; its log has the details")
-        elif isinstance(error, Unauthenticated | PermissionDenied | Overloaded):
-            self._refusals.add(name, context.peer(), error)
-        context.set_code(grpc.StatusCode[error.code])
-        context.set_details(str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore"))
-        context.set_trailing_metadata(((REASON_TRAILER, error.reason),))
-        return error.code
+    async def _next_request(self, context: Context) -> bytes | None:
+        """None once the client has finished, or the server is stopping."""
+        task = asyncio.current_task()
+        self._idle_streams.add(task)
+        try:
+            if not self._draining:
+                data = await context.read()
+                return data if isinstance(data, bytes) else None
+        except asyncio.CancelledError:
+            if not self._draining:
+                raise
+        finally:
+            self._idle_streams.remove(task)
+        _fail(context, Unavailable("the server is shutting down; open another stream"))
+        return None
+
+
+def _wrapped(answer: bytes | Error) -> bytes:
+    """An ExchangeResponse."""
+    if isinstance(answer, bytes):
+        return frame(rpc.ExchangeResponse.RESPONSE_FIELD_NUMBER, len(answer)) + answer
+    refusal = rpc.ExchangeResponse(code=answer.code, reason=answer.reason, message=str(answer))
+    return refusal.SerializeToString()
+
+
+async def _send(context: Context, response: bytes) -> bool:
+    try:
+        await context.write(response)
+    except grpc.aio.InternalError:  # how gRPC says that the client has gone
+        return False
+    return True
+
+
+def _fail(context: Context, error: Error) -> None:
+    """Not by `context.abort`, whose exception keeps the request until garbage collection."""
+    context.set_code(grpc.StatusCode[error.code])
+    context.set_details(str(error))
+    context.set_trailing_metadata(((REASON_TRAILER, error.reason),))

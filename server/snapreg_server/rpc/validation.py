@@ -212,4 +212,5 @@ def _map(check_key: Any, check_value: Any, most: int) -> Check:
 _CHECKS = {
     method.input_type.name: _message(method.input_type)
     for method in registry_pb2.DESCRIPTOR.services_by_name["RegistryService"].methods
+    if not method.client_streaming
 }

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from snapreg._common import limits
 from snapreg.errors import InvalidArgument
+from snapreg.v1.registry_pb2 import ExchangeRequest
 from snapreg.v1.resources_pb2 import File
 from snapreg_server.registry.records import oversized
 from snapreg_server.rpc.constraints import most_entries
@@ -31,6 +32,15 @@ def parse(request_type: type[Message], data: bytes) -> Any:
         raise InvalidArgument(f"the request is not a {request_type.__name__}") from None
     validate(request)
     return request
+
+
+def unwrap(data: bytes) -> tuple[str, bytes]:
+    """An ExchangeRequest's method and request. Neither can swell."""
+    try:
+        wrapper = ExchangeRequest.FromString(data)
+    except DecodeError:
+        raise InvalidArgument("the request is not an ExchangeRequest") from None
+    return wrapper.method, wrapper.request
 
 
 def _count(data: bytes, at: int, end: int, message: Any, room: int, path: str) -> int:

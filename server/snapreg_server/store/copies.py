@@ -28,10 +28,12 @@ def copy(source: Sqlite, target: Path) -> None:
             [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
             if verdict != "ok":
                 raise SetupError(f"{source} is damaged: {verdict}")
-            connection.execute("VACUUM INTO ?", [str(target)])
+            target.touch(0o600)
+            with closing(sqlite3.connect(target)) as duplicate:
+                connection.backup(duplicate)
+                duplicate.execute("PRAGMA journal_mode = DELETE")  # so that it is one file
     except sqlite3.DatabaseError as error:
         raise SetupError(f"cannot copy {source}: {error}") from None
-    target.chmod(source.path.stat().st_mode & 0o666 | 0o600)  # as private as its source
 
 
 @contextmanager

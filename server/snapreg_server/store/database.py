@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from snapreg.errors import Unavailable
@@ -70,6 +70,10 @@ class Database:
         try:
             return self._lend(Session(self.dialect, self.clock), query)
         except self.dialect.outages as error:
+            with suppress(*self.dialect.outages):
+                if connection := self.dialect.connect_for_one_read():
+                    with closing(connection):
+                        return query(Session(self.dialect, self.clock, connection))
             raise _unavailable(error) from error
 
     def _lend(self, session: Session, query: Callable[[Session], T]) -> T:

@@ -8,6 +8,9 @@ from snapreg_server.store.session import Session
 from snapreg_server.store.tables import answers, events
 from snapreg_server.store.transaction import Transaction
 
+# Small, since every watcher that has stopped reading holds one page.
+_WATCH_PAGE_BYTES = 2**16
+
 _e = events.c
 _AFTER = _e.revision > bindparam("after")
 _EVENTS = select(_e.revision, _e.body).where(_AFTER).order_by(_e.revision).limit(limits.BATCH)
@@ -24,7 +27,7 @@ _FORGET_ANSWERS = delete(answers).where(_a.at.in_(_OLD_ANSWERS.correlate(None)))
 
 def events_after(db: Session, revision: int) -> list[Row]:
     """A page of (revision, body)."""
-    return db.page(_EVENTS, after=revision)[0]
+    return db.page(_EVENTS, _WATCH_PAGE_BYTES, after=revision)[0]
 
 
 def hashes_changed_after(db: Session, revision: int) -> list[Row]:

@@ -40,7 +40,7 @@ def begin_epoch(connection: Connection) -> None:
     c = executions.c
     now, last_stamp = connection.execute(select(Now(), status.c.last_stamp).with_for_update()).one()
     stamp = max(now, last_stamp + 1)
-    connection.execute(update(status).values(epoch=secrets.token_hex(8), last_stamp=stamp))
+    connection.execute(update(status).values(epoch=secrets.token_hex(8), last_stamp=stamp, skew=0))
     connection.execute(delete(executions).where(c.id == STAND_IN))
     grace = max(_LEAST_GRACE, connection.scalar(select(func.max(c.lease)).where(IS_OPEN)) or 0)
     stand_in = Lease(

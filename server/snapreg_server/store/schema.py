@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from alembic import command
 from alembic.config import Config
@@ -41,22 +43,41 @@ def locked(dialect: Dialect) -> Iterator[Connection]:
             yield connection
             connection.exec_driver_sql("COMMIT")
     except DBAPIError as error:
-        raise SetupError(f"cannot use {dialect}: {str(error.orig).strip()}") from None
+        cause = str(error.orig).strip()
+        if "permission denied for schema" in cause:
+            cause = (
+                f"{cause.splitlines()[0]}. The role must own the database: as an administrator, "
+                "run `ALTER DATABASE name OWNER TO role`."
+            )
+        raise SetupError(f"cannot use {dialect}: {cause}") from None
 
 
 def upgrade(dialect: Dialect) -> str:
     """Brings the database to this version's schema, and returns that schema's revision."""
     newest = _revisions()[0]
-    with locked(dialect) as connection:
-        current = revision_of(connection, dialect)
-        if current == newest:
-            return newest
-        if current and isinstance(dialect, Sqlite):
-            with _backed_up(dialect, current):
+    try:
+        with locked(dialect) as connection:
+            current = revision_of(connection, dialect)
+            if current == newest:
+                return newest
+            if current and isinstance(dialect, Sqlite):
+                with _backed_up(dialect, current):
+                    migrate(connection)
+            else:
                 migrate(connection)
-        else:
-            migrate(connection)
+    except SetupError:
+        if not _reads_as(dialect, newest):  # a full disk refuses even the lock
+            raise
     return newest
+
+
+def _reads_as(dialect: Dialect, revision: str) -> bool:
+    connects: list[Any] = [partial(dialect.connect, writer=False), dialect.connect_for_one_read]
+    for connect in connects:
+        with suppress(Exception), closing(connect()) as connection:
+            rows = connection.execute(f"SELECT version_num FROM {VERSION_TABLE}").fetchall()
+            return bool(rows == [(revision,)])
+    return False
 
 
 def revision_of(connection: Connection, name: object) -> str | None:

@@ -2,24 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, engine
+from sqlalchemy import ClauseElement, Select, bindparam, engine, func, select
 
 from snapreg._common import limits
-from snapreg_server.store.dialects import Dialect, Row
-
-SECOND = 1_000_000  # stored times and durations are microseconds
-
-
-@dataclass
-class Clock:
-    """How the registry reads the database's time. Tests change both values."""
-
-    offset: int = 0
-    outage: int = 3 * SECOND // 2  # a silence longer than this counts as an outage
+from snapreg_server.store.clock import SECOND as SECOND
+from snapreg_server.store.clock import Clock as Clock
+from snapreg_server.store.dialects import Connection, Dialect, Row
 
 
 class Session:
@@ -28,10 +19,10 @@ class Session:
     Going through `Connection.execute` each time adds 14 microseconds to a statement that takes 2.
     """
 
-    def __init__(self, dialect: Dialect, clock: Clock, *, writer: bool = False) -> None:
+    def __init__(self, dialect: Dialect, clock: Clock, connection: Connection = None) -> None:
         self.dialect = dialect
         self.clock = clock
-        self.connection = dialect.connect(writer=writer)
+        self.connection = connection or dialect.connect(writer=False)
 
     def all(self, statement: ClauseElement, **parameters: object) -> list[Row]:
         rows: list[Row] = self._execute(statement, parameters).fetchall()
@@ -42,10 +33,13 @@ class Session:
         rows: list[Row] = self._execute(statement, parameters).fetchall()
         return rows[0] if rows else None
 
-    def page(self, statement: ClauseElement, **parameters: object) -> tuple[list[Row], bool]:
+    def page(
+        self, statement: Select[Any], room: int = limits.PAGE_BYTES, /, **parameters: object
+    ) -> tuple[list[Row], bool]:
         """Reads rows whose last column is a body, and says whether their size stopped it early."""
         rows: list[Row] = []
-        room = limits.PAGE_BYTES
+        if not self.dialect.in_process:  # the driver would fetch every row before giving the first
+            statement, parameters["room"] = _cut(statement), room
         with closing(self._execute(statement, parameters)) as cursor:
             for row in cursor:
                 if room <= 0:
@@ -63,6 +57,16 @@ class Session:
 
     def _execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
         self.connection.cursor().executemany(_compiled(statement, self.dialect.compiler)[0], rows)
+
+
+@lru_cache(maxsize=1024)
+def _cut(statement: Select[Any]) -> Select[Any]:
+    """The rows that start within `room` bytes, and one more to show that some were left."""
+    rows = statement.subquery()
+    before_previous = func.sum(func.length(list(rows.c)[-1])).over(rows=(None, -2))
+    sized = select(rows, before_previous.label("bytes_before")).subquery()
+    *columns, before = sized.c
+    return select(*columns).where(func.coalesce(before, 0) < bindparam("room"))
 
 
 def rendered(

@@ -1,7 +1,8 @@
 """Snapshots and their file lists.
 
 A row's `body` is its Snapshot framed as field 1, which is where lookups, lists and watches carry
-snapshots. Joining bodies therefore makes a valid response, with no parsing.
+snapshots. Joining bodies therefore makes a valid response, with no parsing. Likewise, a file list
+is stored as a Snapshot that has only `files`, which merges into one that it is appended to.
 """
 
 import random
@@ -9,17 +10,17 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from google.protobuf.wrappers_pb2 import BytesValue
-from sqlalchemy import bindparam, func, insert, select, update
+from sqlalchemy import bindparam, case, func, insert, select, update
 
 from snapreg.v1.registry_pb2 import ListSnapshotsResponse
-from snapreg.v1.resources_pb2 import FileList, Snapshot
+from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.store import search
 from snapreg_server.store.dialects import Row, among
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import (
     IS_CLAIMED,
     IS_FINALIZED,
+    NOT_FINALIZED,
     Number,
     events,
     file_lists,
@@ -49,6 +50,10 @@ _BY_IDS = select(_c.body).where(among(_c.id, "ids"))
 _SIZES = select(_c.id, func.length(_c.body)).where(among(_c.id, "ids"))
 _BY_PREFIX = select(_c.body).where(_c.id >= bindparam("low"), _c.id < bindparam("high")).limit(2)
 _FILES = select(file_lists.c.body).where(file_lists.c.snapshot == bindparam("snapshot"))
+_FILES_SIZE = func.length(file_lists.c.body)
+_FEW_FILES = _FILES.with_only_columns(
+    _FILES_SIZE, case((bindparam("most") >= _FILES_SIZE, file_lists.c.body))
+)
 
 _FINALIZED = select(_c.body).where(IS_FINALIZED, _OF_HASH, _ON_VOLUME)
 _ANYWHERE = select(_c.body).where(IS_FINALIZED, _OF_HASH).limit(2)
@@ -58,6 +63,13 @@ _MANY = select(_c.graph_hash, _c.body).where(*_OF_HASHES)
 _MANY_ON_VOLUME = _MANY.where(_ON_VOLUME)
 _IN_ORDER = {many: many.order_by(_c.graph_hash) for many in (_MANY, _MANY_ON_VOLUME)}
 _KEYS = select(_c.graph_hash, _c.volume).where(*_OF_HASHES)
+
+_UNFINALIZED = (
+    select(_c.body)
+    .where(NOT_FINALIZED, _OF_HASH, _ON_VOLUME, _c.created_at >= bindparam("since"))
+    .order_by(_c.created_at.desc())
+    .limit(100)
+)
 
 _CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
 _CLAIM_OF_KEY = _CLAIMS.where(_OF_HASH, _ON_VOLUME)
@@ -81,13 +93,17 @@ class Claim(NamedTuple):
 
 def pack(snapshot: Snapshot) -> bytes:
     data = snapshot.SerializeToString()
-    return _frame(len(data)) + data
+    return frame(1, len(data)) + data
 
 
 @lru_cache(maxsize=4096)
-def _frame(size: int) -> bytes:
-    """What comes before `size` bytes in field 1."""
-    return BytesValue(value=bytes(size)).SerializeToString()[:-size]
+def frame(field: int, size: int) -> bytes:
+    """What comes before `size` bytes in a field numbered below 16: its tag, and a varint."""
+    head = bytearray([field << 3 | 2])
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size])
 
 
 def unpack(bodies: bytes) -> Sequence[Snapshot]:
@@ -142,14 +158,24 @@ def save(tx: Transaction, snapshot: Snapshot) -> None:
 
 
 def _move_files(tx: Transaction, snapshot: Snapshot) -> None:
-    body = FileList(files=snapshot.files).SerializeToString()
+    body = Snapshot(files=snapshot.files).SerializeToString()
     tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=body)
     snapshot.ClearField("files")
 
 
-def files(db: Session, snapshot: Snapshot) -> FileList:
+def files(db: Session, snapshot: Snapshot) -> Snapshot:
+    """A Snapshot that has only `files`."""
+    return Snapshot.FromString(file_list(db, snapshot))
+
+
+def file_list(db: Session, snapshot: Snapshot) -> bytes:
     row = db.one(_FILES, snapshot=snapshot.created_at) if snapshot.file_count else None
-    return FileList.FromString(row[0] if row else b"")
+    return row[0] if row else b""
+
+
+def short_file_list(db: Session, snapshot: Snapshot, most: int) -> tuple[int, bytes | None]:
+    """The list's size, and the list itself unless that is over `most`."""
+    return db.one(_FEW_FILES, snapshot=snapshot.created_at, most=most) or (0, b"")
 
 
 def get(db: Session, snapshot_id: str) -> Snapshot | None:
@@ -210,6 +236,11 @@ def newest_bodies(
 def finalized_keys(db: Session, graph_hashes: Sequence[str]) -> set[tuple[str, str]]:
     """The (graph hash, volume) pairs that are taken."""
     return set(db.all(_KEYS, graph_hashes=db.dialect.values(graph_hashes)) if graph_hashes else ())
+
+
+def attempts_since(db: Session, graph_hash: str, volume: str, since: int) -> Sequence[Snapshot]:
+    """The latest snapshots of a key, newest first, less the one that is finalized."""
+    return _unpack_rows(db.page(_UNFINALIZED, graph_hash=graph_hash, volume=volume, since=since)[0])
 
 
 def claim_of_key(db: Session, graph_hash: str, volume: str) -> Claim | None:

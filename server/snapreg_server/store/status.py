@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, select, update
 
+from snapreg_server.store.clock import Clock, Reading, monotonic
 from snapreg_server.store.dialects import Now
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import status
@@ -21,16 +22,34 @@ class Status:
     last_stamp: int
     alive_at: int
     resumed_at: int
+    skew: int
     now: int
+    silence: int = 0  # since a server was last known to be up
+    step: int = 0  # of the wall clock, just found
+    reading: Reading | None = None
 
 
 def read(db: Session, *, lock: bool = False) -> Status:
+    asked = monotonic()
     (row,) = db.all(_LOCK if lock else _READ)
-    current = Status(*row)
-    silence = current.now - current.alive_at
+    current, clock = Status(*row), db.clock
+    reading = current.reading = Reading(current.now, current.skew, asked, monotonic())
+    current.step = clock.step_before(reading)
+    if lock and not current.step:  # a step is found again and again, until it is stored
+        clock.last = reading
+    current.skew -= current.step
+    current.now += current.skew
+    current.silence = current.now - current.alive_at
     current.alive_at = current.now
-    current.now += db.clock.offset
-    if silence > db.clock.outage:
-        # Nobody could renew a lease meanwhile. A clock that jumps ahead looks the same.
+    current.now += clock.offset
+    if current.silence > clock.outage:  # nobody could renew a lease meanwhile
         current.resumed_at = current.now
     return current
+
+
+def adopt_wall_clock(current: Status, clock: Clock) -> None:
+    """Forgets the wall clock's steps, of which the last may have put it right."""
+    current.now -= current.skew
+    current.alive_at -= current.skew
+    current.skew = 0
+    clock.last = current.reading and current.reading._replace(skew=0)

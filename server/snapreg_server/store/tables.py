@@ -37,6 +37,7 @@ status = Table(
     Column("last_stamp", Number, nullable=False),
     Column("alive_at", Number, nullable=False),
     Column("resumed_at", Number, nullable=False),  # the end of the latest outage
+    Column("skew", Number, nullable=False, server_default="0"),  # added to the wall clock
 )
 
 snapshots = Table(

@@ -1,14 +1,22 @@
 """The one connection that writes."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from sqlalchemy import ClauseElement, Table, bindparam, insert, update
 
 from snapreg_server.store import status
 from snapreg_server.store.dialects import Dialect, Row
-from snapreg_server.store.session import Clock, Session
-from snapreg_server.store.tables import volumes
+from snapreg_server.store.session import SECOND, Clock, Session
+from snapreg_server.store.tables import IS_OPEN, executions, volumes
 
+log = logging.getLogger("snapreg.server")
+
+_REWIND_LEASES = (
+    update(executions)
+    .where(IS_OPEN, executions.c.renewed_at > bindparam("now"))
+    .values(renewed_at=bindparam("now"))
+)
 _TOTALS = [column for column in volumes.c if column is not volumes.c.volume]
 _NEW_TOTALS = insert(volumes)
 _ADD_TOTALS = (
@@ -24,7 +32,7 @@ class Transaction(Session):
     status: status.Status
 
     def __init__(self, dialect: Dialect, clock: Clock) -> None:
-        super().__init__(dialect, clock, writer=True)
+        super().__init__(dialect, clock, dialect.connect(writer=True))
         self.writes = 0
         self._first_revision = 0
         self._totals: dict[str, dict[str, float]] = {}
@@ -33,8 +41,21 @@ class Transaction(Session):
         self.connection.execute(self.dialect.begin)
         self.status = status.read(self, lock=True)
         self.writes = 0
+        if self.status.step:
+            log.warning(
+                "the wall clock stepped by %+.1f s; ignoring that until a restart",
+                self.status.step / SECOND,
+            )
+            self.touch()
+        if self.status.silence < -abs(self.clock.outage):
+            self.resume()
         self._first_revision = self.status.revision
         self._totals = {}
+
+    def resume(self) -> None:
+        """Has every lease run in full from now, and no longer, even if the time has gone back."""
+        self.status.resumed_at = self.status.now
+        self.write(_REWIND_LEASES, now=self.status.now)
 
     def write(self, statement: ClauseElement, **parameters: object) -> int:
         """Returns how many rows it changed."""

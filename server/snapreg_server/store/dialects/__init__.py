@@ -7,12 +7,22 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from snapreg_server.errors import SetupError
-from snapreg_server.store.dialects.base import Dialect, Row
+from snapreg_server.store.dialects.base import Connection, Dialect, Row
 from snapreg_server.store.dialects.constructs import InsertIfNew, Now, among
 from snapreg_server.store.dialects.postgres import Postgres
 from snapreg_server.store.dialects.sqlite import Sqlite
 
-__all__ = ["Dialect", "InsertIfNew", "Now", "Postgres", "Row", "Sqlite", "among", "dialect_for"]
+__all__ = [
+    "Connection",
+    "Dialect",
+    "InsertIfNew",
+    "Now",
+    "Postgres",
+    "Row",
+    "Sqlite",
+    "among",
+    "dialect_for",
+]
 
 _FORMS = "give sqlite:///FILE or postgresql://USER@HOST/NAME"
 

@@ -38,6 +38,10 @@ class Dialect(ABC):
     @abstractmethod
     def connect(self, *, writer: bool) -> Connection: ...
 
+    def connect_for_one_read(self) -> Connection | None:
+        """A last resort, for when `connect` fails. It may not see writes that come later."""
+        return None
+
     @abstractmethod
     def values(self, values: Sequence[str]) -> object:
         """The parameter for `among`."""

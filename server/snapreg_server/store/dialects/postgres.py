@@ -88,7 +88,7 @@ class Postgres(Dialect):
             connection.close()
             raise SetupError(
                 f"{self} has the encoding {encoding}, and snapreg needs UTF8. Make a database "
-                "with `createdb --encoding=UTF8 --template=template0`."
+                "with `createdb --owner=ROLE --encoding=UTF8 --template=template0`."
             )
         frozen = self.FROZEN_MS
         connection.execute(self._SETTINGS.format(frozen=frozen, waited=frozen + 1000))

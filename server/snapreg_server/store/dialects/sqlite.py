@@ -4,7 +4,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,11 @@ class Sqlite(Dialect):
         return str(self.path)
 
     def connect(self, *, writer: bool) -> Connection:
+        if writer:
+            with suppress(OSError):  # opening it gives the cause
+                self._make_private()
         uri = f"{self.path.as_uri()}?mode={'rwc' if writer else 'ro'}"
-        connection = sqlite3.connect(
-            uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False
-        )
+        connection = _connect(uri)
         if writer:
             if not self.path.stat().st_size:
                 # Before WAL mode, so that the mark is in the main file, where `check` looks.
@@ -51,6 +52,13 @@ class Sqlite(Dialect):
             """)
         connection.execute(f"PRAGMA cache_size = -{16384 if writer else 8192}")  # in KiB
         return connection
+
+    def connect_for_one_read(self) -> Connection | None:
+        """On a full disk SQLite cannot make the WAL's index. With no WAL, it can do without."""
+        wal = Path(f"{self.path}-wal")
+        if wal.exists() and wal.stat().st_size:
+            return None
+        return _connect(f"{self.path.as_uri()}?immutable=1")
 
     def values(self, values: Sequence[str]) -> object:
         return json.dumps([*dict.fromkeys(values)])  # a repeat would repeat its rows
@@ -73,7 +81,8 @@ class Sqlite(Dialect):
             if not self.path.parent.is_dir():
                 raise SetupError(f"cannot open {self}: its directory does not exist")
             self.check()
-            lock = filelock.FileLock(f"{self.path}-lock", thread_local=False).acquire(timeout=0)
+            file = filelock.FileLock(f"{self.path}-lock", mode=0o600, thread_local=False)
+            lock = file.acquire(timeout=0)
         except filelock.Timeout:
             raise SetupError(
                 f"another snapreg server is using {self}. Stop it, or choose another --database."
@@ -82,6 +91,14 @@ class Sqlite(Dialect):
             raise SetupError(f"cannot open {self}: {error}") from None
         with lock:
             yield
+
+    def _make_private(self) -> None:
+        """SQLite gives the WAL its database's mode. A mode that only lets a group in is kept."""
+        if not self.path.exists():
+            self.path.touch(0o600)
+        for path in (self.path, Path(f"{self.path}-wal"), Path(f"{self.path}-shm")):
+            if path.exists() and path.stat().st_mode & 0o007:
+                path.chmod(0o600)
 
     def check(self) -> None:
         """Refuses a file that is not ours. `immutable` keeps SQLite from touching it at all."""
@@ -108,3 +125,7 @@ class Sqlite(Dialect):
 
     def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
         """A file has one server, so there is nothing to hear."""
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
