@@ -6,14 +6,16 @@ import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
 import snapreg
 from tests.support import needs
 from tests.support.calls import done
+from tests.support.clients import Awaited
 from tests.support.processes import ServerProcess, eventually, free_port
+from tests.support.web import metric
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
@@ -81,6 +83,19 @@ def test_a_wait_outlasts_a_proxys_limit_on_calls(server, registry, tmp_path):
             client.claim("h", timeout=4)
         threading.Timer(2.5, held.finalize).start()
         assert not client.claim("h").granted
+
+
+@pytest.mark.parametrize("kind", [snapreg.Client, Awaited])
+def test_a_stream_outlasts_a_proxys_limits_on_size_and_idleness(server, tmp_path, kind):
+    rules = f"grpc_pass {server.address}; grpc_read_timeout 300ms; client_body_timeout 300ms;"
+    hashes = [f"{number:0200}" for number in range(500)]
+    with nginx(tmp_path, rules + "error_log errors;") as address, closing(kind(address)) as client:
+        snapshot = client.register(done("h"))
+        for _ in range(30):  # three times nginx's megabyte
+            assert client.lookup_many([*hashes, "h"]) == {"h": snapshot}
+        eventually(lambda: not metric(server, "streams"))
+        assert client.lookup("h") == snapshot
+    assert "too large" not in (tmp_path / "errors").read_text()
 
 
 def test_a_watch_on_a_frozen_server_keeps_to_its_timeout(database):

@@ -103,6 +103,9 @@ class Cluster(ExitStack):
         self.workers.append(worker)
         return worker
 
+    def unary_workers(self):
+        return [worker for worker in self.workers if self._options[worker].get("unary")]
+
     def replace_worker(self, worker):
         """Kills it, and starts another like it."""
         self.expect_running(worker)

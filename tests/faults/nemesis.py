@@ -58,14 +58,16 @@ def _client_faults(cluster):
 
     def stall(place, then_kill, chance):
         """It stops itself while it holds a claim, and stays so until that is taken over."""
-        worker = chance.choice(cluster.workers)
+        # A stream outlives a pause by nine seconds, so only one kind of stall waits for that.
+        slow = place == "build" and not then_kill
+        worker = chance.choice(cluster.workers if slow else cluster.unary_workers())
         worker.stdin.write(place)
         worker.stdin.flush()
         if not _within(5, lambda: psutil.Process(worker.pid).status() == "stopped"):
             cluster.replace_worker(worker)  # or it would stop later, with nobody to wake it
             return False
         with _paused(worker):
-            _within(10 if place == "build" else 3, lambda: not holds_claims(worker))
+            _within(20 if place == "build" else 3, lambda: not holds_claims(worker))
             time.sleep(chance.random() / 2)
             if then_kill:
                 cluster.replace_worker(worker)

@@ -45,7 +45,7 @@ class Proxy:
                 return True
 
             def reply(stream, payload):
-                # An error has no DATA frame, so this call has succeeded and been committed.
+                # The server has answered, so whatever this call did has been committed.
                 self.dropped += stream in doomed
                 return stream not in doomed
 

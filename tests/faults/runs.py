@@ -1,5 +1,6 @@
 """One run under faults, and its counts."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -58,8 +59,8 @@ def run(report, database, directory, seed, seconds=0, sabotage=None):
     """The seed decides what each process tries; the operating system, how they interleave."""
     with Cluster(database, directory, seed, sabotage) as cluster:
         cluster.start()
-        for blocking in (True, False, True, False):
-            cluster.add_worker(blocking=blocking)
+        for unary, blocking in itertools.product((False, True), (True, False)):
+            cluster.add_worker(blocking=blocking, unary=unary)
         eventually(lambda: len(list(cluster.registry.list_runs())) >= 4, 60)
         faults = nemesis.strike(cluster, seconds)
         report.add(cluster.finish(), faults)

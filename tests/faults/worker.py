@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import snapreg
 import snapreg.aio
+from snapreg._rpc import exchange
 from tests.faults.history import Seen, note, operation
 from tests.faults.workload import Job, answer
 
@@ -25,11 +26,14 @@ class Worker:
     address: str
     root: str
     blocking: bool
+    unary: bool = False  # as in other languages, with no stream
     lease: float = 1
     rest: float = 0  # mean seconds between steps
     steps: int = 40  # the most that one lane of a job takes
 
     def run(self):
+        if self.unary:
+            exchange.REQUEST_BYTES = -1
         self._ended = threading.Event()
         self._stall_in = None
         threading.excepthook = lambda failure: _die(failure.exc_value)

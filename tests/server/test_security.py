@@ -357,7 +357,7 @@ def test_secrets_reach_no_log_error_or_repr(token_file, caplog):
         with pytest.raises(PermissionDenied) as denied:
             server.client(token=READ).register(done("none"))
         page = get(server, "/%0Aforged%1B", authorization=f"Bearer {WRITE}x")
-    assert "refused 'LookupByGraphHash' from ipv4:127.0.0.1" in caplog.text
+    assert "refused 'Exchange' from ipv4:127.0.0.1" in caplog.text
     assert r"refused '/\nforged\x1b' from 127.0.0.1" in caplog.text
     shown = [caplog.text, page.text, wrong.value, denied.value, client, client._session.settings]
 

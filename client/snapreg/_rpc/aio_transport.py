@@ -1,11 +1,12 @@
 """Runs plans on an asyncio event loop."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
 
-from snapreg._rpc import forks
+from snapreg._rpc import exchange, forks
 from snapreg._rpc.channels import Channels
 from snapreg._rpc.session import Session
 from snapreg._rpc.statuses import Unreachable, translated
@@ -19,6 +20,9 @@ class AioTransport:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._channels = Channels(session.settings, grpc.aio)
+        self._exchanges = {
+            address: _Exchange(self._channels) for address in session.settings.addresses
+        }
 
     async def run(self, plan: Plan[T]) -> T:
         resume, value = plan.send, None
@@ -47,6 +51,9 @@ class AioTransport:
             method, metadata = self._channels.method, self._channels.metadata
             match step:
                 case Call(address, name, request, timeout):
+                    stream: Any = self._exchanges[address]
+                    if exchange.suits(step) and not stream.in_use:
+                        return await stream.call(step)
                     try:
                         return await method(address, name)(
                             request, timeout=timeout, metadata=metadata
@@ -59,6 +66,52 @@ class AioTransport:
                 case Receive(stream):
                     return await stream.read()
         return await in_thread(self._session.connection.transport.perform, step)
+
+
+class _Exchange:
+    """As `exchange.Exchange`, for one event loop."""
+
+    def __init__(self, channels: Channels) -> None:
+        self.in_use = False
+        self._channels = channels
+        self._call: Any = None
+        self._sent = 0
+        self._late = False
+        forks.never_freed_in_a_child(self)
+
+    async def call(self, step: Call) -> Any:
+        request, call = exchange.wrapped(step), self._call
+        self._sent += len(request)
+        if call is None or call.done() or self._sent > exchange.STREAM_BYTES:
+            if call:
+                call.cancel()
+            method = self._channels.method(step.address, "Exchange")
+            call = self._call = method(metadata=self._channels.metadata)
+            self._sent, self._late = len(request), False
+        self.in_use = True
+        timer = asyncio.get_running_loop().call_later(step.timeout, self._expire)
+        try:
+            # A write fails only if the stream has ended, and the read then says why.
+            with suppress(asyncio.InvalidStateError, grpc.RpcError):
+                await call.write(request)
+            answer = await call.read()
+        except BaseException as error:
+            call.cancel()
+            if self._late:
+                raise Unreachable(exchange.TOO_LATE) from None
+            if isinstance(error, grpc.RpcError):
+                raise translated(error) from None
+            raise
+        finally:
+            timer.cancel()
+            self.in_use = False
+        if answer is grpc.aio.EOF:
+            raise Unreachable("the stream ended")
+        return exchange.unwrapped(step, answer)
+
+    def _expire(self) -> None:
+        self._late = True
+        self._call.cancel()
 
 
 class _Stream:

@@ -22,6 +22,7 @@ class BaseClient:
         lease_ttl: float = limits.DEFAULT_LEASE_SECONDS,
         token: str | None = None,
         timeout: float = 30,
+        stall_timeout: float | None = None,
         tls: bool | None = None,
         ca_cert: str | os.PathLike[str] | None = None,
         client_cert: str | os.PathLike[str] | None = None,
@@ -40,6 +41,8 @@ class BaseClient:
             lease_ttl: Seconds of silence after which its claims may be taken over.
             token: A token from the server's token file.
             timeout: Seconds for each call, retries included.
+            stall_timeout: While waiting, take over from a writer whose reported progress has not
+                changed for this many seconds. By default a writer that runs is never taken over.
             tls: Use TLS, and trust the public authorities. Naming any file below turns it on too.
             ca_cert: The PEM file of the authority that signed the server's certificate.
             client_cert: The PEM file of this client's certificate.
@@ -55,6 +58,7 @@ class BaseClient:
             lease_ttl=lease_ttl,
             token=token,
             timeout=timeout,
+            stall_timeout=stall_timeout,
             tls=resolve_tls(tls, ca_cert, client_cert, client_key),
             cleartext_token=cleartext_token,
         )

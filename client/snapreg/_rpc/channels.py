@@ -1,5 +1,6 @@
 """gRPC channels, the same for the blocking and the asyncio transport."""
 
+import os
 import threading
 from types import ModuleType
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import grpc
 
 from snapreg._common.addresses import Endpoint
+from snapreg._common.headers import PROCESS_HEADER
 from snapreg._rpc import forks
 from snapreg._rpc.settings import Settings
 from snapreg.errors import Misuse
@@ -30,13 +32,15 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_KINDS = {"Watch": "unary_stream", "Exchange": "stream_stream"}
 
 
 class Channels:
     """One channel for each replica, opened on first use. `api` is `grpc` or `grpc.aio`."""
 
     def __init__(self, settings: Settings, api: ModuleType) -> None:
-        self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else None
+        token = [("authorization", f"Bearer {settings.token}")] if settings.token else []
+        self.metadata = ((PROCESS_HEADER, os.urandom(8).hex()), *token)
         self._tls = settings.tls
         self._api = api
         self._lock = threading.Lock()
@@ -63,7 +67,7 @@ class Channels:
             if address not in self._channels:
                 self._channels[address] = self._open(address)
             channel = self._channels[address]
-            kind = channel.unary_stream if name == "Watch" else channel.unary_unary
+            kind = getattr(channel, _KINDS.get(name, "unary_unary"))
             method = self._methods[address, name] = kind(
                 f"/snapreg.v1.RegistryService/{name}",
                 response_deserializer=getattr(registry_pb2, f"{name}Response").FromString,

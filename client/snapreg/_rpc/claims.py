@@ -14,7 +14,7 @@ from snapreg._rpc.messages import snapshot_fields
 from snapreg._rpc.retries import OUTAGE_TIMEOUT, new_id
 from snapreg._rpc.session import Pin, Session
 from snapreg._rpc.steps import Call, Plan
-from snapreg.errors import Busy, InvalidArgument, LeaseLost, Misuse, NotFound
+from snapreg.errors import Busy, InvalidArgument, LeaseLost, Misuse, NotFound, Unavailable
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Progress, Snapshot
 
@@ -82,18 +82,20 @@ class Attempt:
         self.pin = self.pin or self._session.pin(self.snapshot.id)
         return self.snapshot
 
-    def abort(self, reason: str) -> Plan[None]:
+    def abort(self, reason: str, *, failed: bool = False) -> Plan[None]:
         """Does nothing after `finalize` or a reuse."""
         if self._hold and not self.inherited:
             self._hold = None
-            self._execution.give_up(self._id, reason)
+            self._execution.give_up(self._id, reason, failed=failed)
             self._session.ended_claim(self._id)
             yield from self._execution.flush()
 
     def leave(self, error: BaseException | None) -> Plan[None]:
         """Aborts unless finalized, giving the error as the reason."""
         raised = f"{type(error).__name__}: {error}".removesuffix(": ")
-        plan = self.abort(raised if error else "left without finalizing")
+        # Ctrl-C, cancellation and an outage say nothing of whether the next build would work.
+        failed = isinstance(error, Exception) and not isinstance(error, Unavailable)
+        plan = self.abort(raised if error else "left without finalizing", failed=failed)
         if isinstance(error, GeneratorExit):
             next(plan, None)  # a coroutine that is being closed cannot await; heartbeats take over
         else:
@@ -129,11 +131,13 @@ def acquire(
             raise Misuse(f"this thread or task already holds {key[0]!r}, and would wait for itself")
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     claim_id = request.claim_id = new_id()
+    request.stall_seconds = session.settings.stall_timeout or 0
     longest_wait = _WATCHED_WAIT_SECONDS if on_wait else _WAIT_SECONDS
     try:
         # The first call does not wait, so that the holder is known before any outage.
         response, pin = yield from _ask(session, request, 0, outage_timeout)
         while response.outcome == rpc.CLAIM_OUTCOME_BUSY and deadline > time.monotonic():
+            request.waiting_since = request.waiting_since or response.snapshot.created_at
             if on_wait:
                 on_wait(response.snapshot)
             left = max(0, deadline - time.monotonic())

@@ -343,6 +343,7 @@ class RegistryClient(BaseClient):
 
         Raises:
             Busy: Another job was still writing after `timeout`.
+            BuildFailed: Three builds in a row raised while this job waited.
             Misuse: This thread or task already holds the key.
         """
         plan = operations.claim(

@@ -23,6 +23,7 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Progress
 
 T = TypeVar("T")
+GivenUp = rpc.HeartbeatRequest.GivenUp
 
 log = logging.getLogger("snapreg")
 
@@ -59,7 +60,7 @@ class Execution:
         self._started = False
         self._epoch = ""
         self._holds: dict[str, Hold] = {}
-        self._given_up: dict[str, str] = {}  # claim id to reason, until acknowledged
+        self._given_up: dict[str, GivenUp] = {}  # by claim id, until acknowledged
         self._once_held: set[str] = set()  # claims that a restore could bring back
         self._pins = Pins()
         self._due = math.inf  # of the next heartbeat
@@ -101,12 +102,14 @@ class Execution:
                 hold.lost = lost
                 self._once_held.add(claim_id)
 
-    def give_up(self, claim_id: str, reason: str) -> None:
+    def give_up(self, claim_id: str, reason: str, *, failed: bool = False) -> None:
         """Needs no I/O, so it is safe anywhere; heartbeats carry it until it is acknowledged."""
         text = reason.replace("\0", " ").encode(errors="replace")[: limits.TEXT_BYTES]
         with self._lock:
             self.end_claim(claim_id)
-            self._given_up[claim_id] = text.decode(errors="ignore")
+            self._given_up[claim_id] = GivenUp(
+                claim_id=claim_id, reason=text.decode(errors="ignore"), failed=failed
+            )
         self._beat_within(0)
 
     def pin(self, snapshot_id: str, *, on_server: bool) -> None:
@@ -192,8 +195,7 @@ class Execution:
             with self._lock:
                 for claim_id, hold in islice(self._holds.items(), limits.BATCH):
                     request.held.add(claim_id=claim_id, progress=hold.progress)
-                for claim_id, reason in islice(self._given_up.items(), limits.BATCH):
-                    request.given_up.add(claim_id=claim_id, reason=reason)
+                request.given_up.extend(islice(self._given_up.values(), limits.BATCH))
                 request.pin_snapshot_ids.extend(islice(self._pins.missing, limits.BATCH))
             response = yield from self._retrier.call("Heartbeat", request, timeout=timeout)
             with self._lock:
@@ -213,7 +215,8 @@ class Execution:
             self.end_claim(claim_id, lost=True)
         if response.epoch != self._epoch:
             self._epoch, self._pins.missing = response.epoch, set(self._pins.users)
-            self._given_up.update(dict.fromkeys(self._once_held, "it had ended before a restore"))
+            reason = "it had ended before a restore"
+            self._given_up.update({c: GivenUp(claim_id=c, reason=reason) for c in self._once_held})
 
     def _beat_within(self, seconds: float) -> None:
         with self._lock:
@@ -241,6 +244,8 @@ class Execution:
                 self._transport.close()
             else:
                 self._transport.run(self._beat(max(interval, _CLEANUP_TIMEOUT)))
+                if not self._holds and self._is_dropped():
+                    self._transport.close_streams()  # each costs two threads
         except Exception as error:
             if not self.ended and not isinstance(error, Unavailable):
                 log.warning("could not renew the lease: %s", error)

@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -136,7 +137,8 @@ class _Relay:
             # The fork keeps it out of the way of a program that waits for its own children.
             program = f"import os\nif os.fork() == 0: from {__name__} import serve; serve()"
             descriptor = theirs.fileno()
-            spawn(program, descriptor, pass_fds=[descriptor], stdout=subprocess.DEVNULL).wait()
+            arguments = (program, descriptor, os.getpid())
+            spawn(*arguments, pass_fds=[descriptor], stdout=subprocess.DEVNULL).wait()
         return ours
 
 
@@ -156,15 +158,32 @@ def serve() -> None:
     """The relay's main function."""
     control = socket.socket(fileno=int(sys.argv[1]))
     control.setblocking(True)
-    transports: weakref.WeakValueDictionary[Settings, Transport] = weakref.WeakValueDictionary()
+    transports: weakref.WeakValueDictionary[Settings, GrpcTransport] = weakref.WeakValueDictionary()
+    threading.Thread(target=_follow, args=(int(sys.argv[2]), transports)).start()
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         os.set_blocking(descriptors[0], True)
         threading.Thread(target=_answer, args=(Connection(descriptors[0]), transports)).start()
     os._exit(0)
 
 
+def _follow(child: int, transports: "weakref.WeakValueDictionary[Settings, GrpcTransport]") -> None:
+    """An open stream tells the server that the child runs, so none may stay open while it stops."""
+    time.sleep(1)  # the import must not slow the first call
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(child)
+        while True:
+            time.sleep(1)
+            if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                for reference in transports.valuerefs():
+                    if transport := reference():
+                        transport.close_streams()
+                    del transport
+
+
 def _answer(
-    pipe: Connection, transports: "weakref.WeakValueDictionary[Settings, Transport]"
+    pipe: Connection, transports: "weakref.WeakValueDictionary[Settings, GrpcTransport]"
 ) -> None:
     with pipe, suppress(OSError, EOFError):
         settings, step = pipe.recv()

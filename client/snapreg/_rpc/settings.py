@@ -3,6 +3,7 @@
 import os
 import secrets
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,7 @@ class Settings:
     run_id: str
     lease_ttl: float
     timeout: float
+    stall_timeout: float | None
     token: str = field(repr=False)
     tls: Certificates | None
     local: LocalPaths | None  # set if the address is `local`
@@ -36,6 +38,7 @@ class Settings:
         lease_ttl: float,
         token: str | None,
         timeout: float,
+        stall_timeout: float | None,
         tls: Certificates | None,
         cleartext_token: bool | None,
     ) -> "Settings":
@@ -66,6 +69,7 @@ class Settings:
             run_id=run_id or _variable("SNAPREG_RUN_ID") or f"run-{secrets.token_hex(6)}",
             lease_ttl=lease_ttl,
             timeout=timeout,
+            stall_timeout=_stall_timeout(stall_timeout),
             token=token,
             tls=tls,
             local=local,
@@ -97,6 +101,18 @@ def resolve_tls(
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
+
+
+def _stall_timeout(given: float | None) -> float | None:
+    text = _variable("SNAPREG_STALL_TIMEOUT")
+    if given is None and not text:
+        return None
+    least, most = limits.STALL_SECONDS
+    with suppress(ValueError):
+        if least <= (seconds := float(text if given is None else given)) <= most:
+            return seconds
+    name = "SNAPREG_STALL_TIMEOUT" if given is None else "stall_timeout"
+    raise InvalidArgument(f"{name}: must be from {least} to {most:,} seconds")
 
 
 def _file(given: File | None, name: str) -> Path | None:

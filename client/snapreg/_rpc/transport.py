@@ -8,6 +8,7 @@ import grpc
 
 from snapreg._rpc import forks
 from snapreg._rpc.channels import Channels
+from snapreg._rpc.exchange import Exchange, suits
 from snapreg._rpc.settings import Settings
 from snapreg._rpc.statuses import Unreachable, translated
 from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, StartServer, Step
@@ -54,6 +55,9 @@ class Transport(ABC):
     @abstractmethod
     def open(self, step: Open) -> Any: ...
 
+    def close_streams(self) -> None:  # noqa: B027
+        """Until the next call, the server no longer sees that this process runs."""
+
     @abstractmethod
     def close(self) -> None:
         """Calls in progress fail, and later ones raise Misuse."""
@@ -62,8 +66,17 @@ class Transport(ABC):
 class GrpcTransport(Transport):
     def __init__(self, settings: Settings) -> None:
         self._channels = Channels(settings, grpc)
+        self._exchanges = {
+            address: Exchange(self._channels, address) for address in settings.addresses
+        }
 
     def call(self, step: Call) -> Any:
+        exchange = self._exchanges[step.address]
+        if suits(step) and exchange.in_use.acquire(blocking=False):
+            try:
+                return exchange.call(step)
+            finally:
+                exchange.in_use.release()
         method = self._channels.method(step.address, step.method)
         try:
             return method(step.request, step.timeout, self._channels.metadata)
@@ -75,6 +88,10 @@ class GrpcTransport(Transport):
         return forks.never_freed_in_a_child(
             _Stream(method(step.request, None, self._channels.metadata))
         )
+
+    def close_streams(self) -> None:
+        for exchange in self._exchanges.values():
+            exchange.close()
 
     def close(self) -> None:
         for channel in self._channels.detach():

@@ -1,0 +1,188 @@
+"""Calls on the Exchange stream, and the leases that it keeps."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import snapreg
+from snapreg_server.rpc.service import Service
+from snapreg_server.testing import Server
+from tests.faults.proxy import Proxy
+from tests.support.calls import done
+from tests.support.clients import Awaited
+from tests.support.load import in_background, waiter
+from tests.support.processes import ServerProcess, eventually
+from tests.support.web import metric
+
+both_clients = pytest.mark.parametrize("kind", [snapreg.Client, Awaited])
+
+
+@pytest.fixture
+def unary(monkeypatch):
+    """The methods that were called without the stream."""
+    names, handle = [], Service._unary
+
+    async def noting(self, method, data, context):
+        names.append(method.name)
+        return await handle(self, method, data, context)
+
+    monkeypatch.setattr(Service, "_unary", noting)
+    return names
+
+
+@pytest.fixture
+def server(unary):
+    with Server() as server:
+        yield server
+
+
+@both_clients
+def test_one_stream_carries_calls_and_errors_and_is_reopened_after_a_restart(server, unary, kind):
+    with closing(kind(server.address)) as client:
+        for _ in range(2):
+            snapshot = client.register(done("h"))
+            with pytest.raises(snapreg.NotFound, match="no run"):
+                client.get_run("none")
+            assert client.get_snapshot(snapshot.id).snapshot == snapshot
+            assert metric(server, "streams") == 1
+            server.stop()
+            server.start()
+    assert not unary
+
+
+@both_clients
+def test_a_waiting_claim_holds_up_no_other_call(server, registry, kind):
+    held = registry.claim("h")
+    with closing(kind(server.address)) as client:
+        waiting = in_background(client.claim, "h")
+        eventually(server.running.registry.signals.waiters)
+        assert client.register(done("other")) == client.lookup("other")
+        assert not waiting.done()
+        assert held.finalize().id == waiting.result(60).snapshot.id
+
+
+@both_clients
+def test_a_late_answer_goes_to_no_other_call(tmp_path, kind):
+    with (
+        ServerProcess(tmp_path / "snapreg.db") as server,
+        closing(kind(server.address, timeout=2)) as client,
+    ):
+        first, second = client.register(done("first")), client.register(done("second"))
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(snapreg.Unavailable, match="Deadline"):
+            client.lookup("first")
+        server.process.send_signal(signal.SIGCONT)
+        assert [client.lookup("second"), client.lookup("first")] == [second, first]
+
+
+def test_a_fork_prints_nothing_and_the_stream_is_open_again_after_it(server, job, capfd):
+    code = """
+        import os, sys, snapreg
+        client = snapreg.Client(sys.argv[1])
+        client.lookup("h")
+        for _ in range(3):
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+        print("forked"), input()
+    """
+    parent = job(code, server.address)
+    assert parent.hear() == "forked"
+    eventually(lambda: metric(server, "streams") == 1)
+    assert "fork" not in capfd.readouterr().err
+
+
+HOLDS_THE_LOCK = """
+    import asyncio, ctypes, os, sys, snapreg, snapreg.aio
+    address, key = sys.argv[1:]
+
+    def build():
+        print(os.getpid()), input()
+        ctypes.PyDLL(None).sleep(10)  # unlike CDLL, it keeps the interpreter's lock
+
+    async def awaited():
+        async with snapreg.aio.Client(address, lease_ttl=2) as client, client.claim(key) as claim:
+            build()
+            await claim.finalize()
+
+    if key == "asyncio":
+        asyncio.run(awaited())
+    elif key == "blocking" or os.fork() == 0:
+        with snapreg.Client(address, lease_ttl=2) as client, client.claim(key) as claim:
+            build()
+            claim.finalize()
+    else:
+        os.wait()
+"""
+
+
+def test_a_build_that_holds_the_interpreters_lock_for_five_leases_keeps_its_claim(server, job):
+    writers = {k: job(HOLDS_THE_LOCK, server.address, k) for k in ("blocking", "asyncio", "forked")}
+    assert all(writer.hear() for writer in writers.values())
+    waits = [waiter(server.client(), key) for key in writers]
+    for writer in writers.values():
+        writer.say()
+    assert [wait.result(60).granted for wait in waits] == [False] * 3
+
+
+def test_a_paused_child_is_taken_over_though_its_relay_runs(server, registry, job):
+    child = int(job(HOLDS_THE_LOCK, server.address, "forked").hear())
+    os.kill(child, signal.SIGSTOP)
+    try:
+        assert registry.claim("forked", timeout=30).granted  # its stream would count for 40 s
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_cutting_a_connection_takes_no_claim_away(server, registry):
+    with closing(Proxy()) as proxy:
+        proxy.upstream = server.running.address.port
+        with snapreg.Client(proxy.address) as client, client.claim("h") as claim:
+            wait = waiter(registry, "h")
+            proxy.cut()
+            eventually(lambda: metric(server, "streams") == 1)  # the waiter's
+            with pytest.raises(snapreg.Busy):
+                server.client().claim("h", timeout=0)
+            assert claim.finalize().id == wait.result(60).snapshot.id
+
+
+def test_a_build_that_always_raises_is_run_three_times(server, registry):
+    def get(client):
+        try:
+            with client.claim("h"):
+                raise KeyError("tokens")
+        except (KeyError, snapreg.BuildFailed) as error:
+            return error
+
+    with ThreadPoolExecutor(19) as pool, pytest.raises(KeyError), registry.claim("h"):
+        outcomes = pool.map(get, [server.client() for _ in range(19)])
+        eventually(lambda: server.running.registry.signals.waiters().get("h") == 19)
+        raise KeyError("tokens")
+    told = [str(error) for error in outcomes if isinstance(error, snapreg.BuildFailed)]
+    assert len(told) == 17 and told[0].count("KeyError: 'tokens'") == 3
+    assert len(list(registry.list_snapshots())) == 3
+    assert registry.claim("h").granted
+
+
+def test_interrupted_builds_do_not_count_as_failures(server, registry):
+    with pytest.raises(KeyboardInterrupt), registry.claim("h") as claim:
+        raise KeyboardInterrupt
+    assert not registry.get_snapshot(claim.snapshot.id).snapshot.writer.failed
+
+
+def test_a_waiter_with_a_stall_timeout_takes_over_from_a_hung_build(server, registry, monkeypatch):
+    hung = registry.claim("h")
+    hung.report_progress(5)
+    eventually(lambda: registry.get_snapshot(hung.snapshot.id).snapshot.writer.progressed_at)
+    monkeypatch.setenv("SNAPREG_STALL_TIMEOUT", "2")
+    with pytest.raises(snapreg.Busy):
+        server.client(stall_timeout=600).claim("h", timeout=0.1)
+    assert server.client().claim("h", timeout=60).granted
+    with pytest.raises(snapreg.LeaseLost, match="progress stopped for 2 s"):
+        hung.finalize()
+    monkeypatch.setenv("SNAPREG_STALL_TIMEOUT", "soon")
+    with pytest.raises(snapreg.InvalidArgument, match="SNAPREG_STALL_TIMEOUT: must be"):
+        server.client()
