@@ -147,8 +147,8 @@ class _Stream:
                 stream._set_timer()
 
 
-# While a stream is open, gRPC prints a line at every fork, such as of each loader's worker. So
-# idle streams are closed for the moment of a fork.
+# If gRPC started before `forks` could turn its fork handlers off, an open stream makes them print
+# a line or kill the child. So idle streams are closed for the moment of a fork.
 _opened: weakref.WeakValueDictionary[int, Exchange] = weakref.WeakValueDictionary()
 _paused: list[Exchange] = []
 

@@ -10,6 +10,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# By default gRPC restarts its threads in a forked child, which kills several children in a hundred
+# if a stream is open. It reads this when the process first uses it.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 _owners: weakref.WeakSet[object] = weakref.WeakSet()
 _imported_in = os.getpid()
 
