@@ -27,6 +27,7 @@ settings.load_profile("seeded")
 def own_home(tmp_path_factory):
     """Keeps the address `local` and snapreg's cache out of the real home directory."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["SNAPREG_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

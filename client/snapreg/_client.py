@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from snapreg._datasets import materialize, retirement
 from snapreg._datasets.directory import Directory
@@ -30,20 +31,25 @@ class Client(RegistryClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        direct: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Directory:
         """Gets the directory that holds a key's files. Of the jobs that ask, one builds it.
 
         Args:
             key: Any string that changes whenever the data would. See `make_key`.
             root: The directory or fsspec URL under which snapshots are kept.
-            build: Writes the files into the new, empty directory that it is given.
+            build: Writes the files into the new, empty local directory that it is given. Under
+                a URL they are then uploaded.
             name, labels: For finding it later. They are not part of the key.
             timeout: The longest wait for other jobs, in seconds. It does not bound the build.
             on_unavailable: With "compute", a job that cannot reach the registry builds a copy of
                 its own instead of raising `Unavailable`.
+            direct: Under a URL, give `build` that URL, for it to write there itself.
+            storage_options: For fsspec, if the root is a URL: credentials, an endpoint.
 
         Returns:
-            The directory, whole and pinned.
+            The directory or URL, pinned, with the files that were built and no others.
 
         Raises:
             Busy: Another job was still building after `timeout`.
@@ -52,7 +58,9 @@ class Client(RegistryClient):
             LeaseLost: This job's build was taken over twice.
             Exception: Whatever `build` raises. The key is freed for another job.
         """
-        return materialize.one(self, key, root, build, name, labels, timeout, on_unavailable)
+        return materialize.one(
+            self, key, root, build, name, labels, timeout, on_unavailable, direct, storage_options
+        )
 
     def materialize_many(
         self,
@@ -63,6 +71,8 @@ class Client(RegistryClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        direct: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Directory]:
         """Gets many directories. It builds the keys that are free before it waits for any.
 
@@ -70,17 +80,20 @@ class Client(RegistryClient):
 
         Args:
             builds: A build for each key.
-            root, name, labels, timeout, on_unavailable: As in `materialize`.
+            root, name, labels, timeout: As in `materialize`.
+            on_unavailable, direct, storage_options: As in `materialize`.
 
         Returns:
             The directories by key, in the order of `builds`.
         """
-        return materialize.many(self, builds, root, name, labels, timeout, on_unavailable)
+        return materialize.many(
+            self, builds, root, name, labels, timeout, on_unavailable, direct, storage_options
+        )
 
     def invalidate(self, snapshot_id: str, reason: str = "") -> Snapshot:
         """Retires a finished snapshot, so that the next job builds its key again.
 
-        It removes no data; `snapreg gc` does.
+        What was made from it is retired too. It removes no data; `snapreg gc` does.
 
         Args:
             snapshot_id: Its whole id.

@@ -373,11 +373,22 @@ class Client(BaseClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        direct: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Directory:
         """As `snapreg.Client.materialize`."""
         return await self._bridged(
             lambda client: materialize.one(
-                client, key, root, build, name, labels, timeout, on_unavailable
+                client,
+                key,
+                root,
+                build,
+                name,
+                labels,
+                timeout,
+                on_unavailable,
+                direct,
+                storage_options,
             )
         )
 
@@ -390,11 +401,13 @@ class Client(BaseClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        direct: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Directory]:
         """As `snapreg.Client.materialize_many`."""
         return await self._bridged(
             lambda client: materialize.many(
-                client, builds, root, name, labels, timeout, on_unavailable
+                client, builds, root, name, labels, timeout, on_unavailable, direct, storage_options
             )
         )
 

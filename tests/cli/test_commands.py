@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import snapreg
 from snapreg._cli import main
-from snapreg._datasets import reuse
+from snapreg._datasets import inspection
 from snapreg_server.testing import Server
 from tests.support.calls import Calls, done
 from tests.support.processes import free_port
@@ -167,7 +167,7 @@ def test_import_and_verify_exit_by_what_they_find(run, tmp_path):
 
 
 def test_users_text_stays_text(run, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 0)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 0)
     job, root = server.client(run_id=HOSTILE), tmp_path / HOSTILE.replace("/", "")
     data = job.materialize(
         "h", root, lambda into: write(f"{into}/\x1b[2J"), name=HOSTILE, labels={HOSTILE: HOSTILE}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snapreg._cli.values import duration, moment, size
 from snapreg._common import display
+from snapreg._common.values import duration, moment, size
 
 NOON_UTC = datetime(2027, 1, 2, 12, 30, tzinfo=timezone.utc)
 SPELLINGS = [

@@ -59,17 +59,20 @@ def violations(evidence):
 def _log(evidence):
     """Replays it: each step is legal, and a key never has two winners or two claims."""
     latest, winners, claims = {}, defaultdict(set), defaultdict(set)
+    recoverable = set()
     for number, (snapshot, change) in enumerate(
         zip(evidence.log, evidence.changes, strict=True), 1
     ):
         if change.revision != number:
             yield "gap in the log", f"change {number} is {change}"
         before = latest.get(change.id)
-        if change.state not in _NEXT_STATES[before and before.state]:
+        may_return = change.id in recoverable and change.state in {*_FINISHED, before.state}
+        if change.state not in _NEXT_STATES[before and before.state] and not may_return:
             yield "illegal change", f"{before} became {change}"
         if before and before.state in _FINISHED and before.contents != change.contents:
             yield "illegal change", f"the contents of {before} changed"
         latest[change.id] = change
+        (recoverable.add if snapshot.recoverable else recoverable.discard)(change.id)
         key = (snapshot.volume, change.key)
         for kind, holders, holds in (
             ("two winners", winners[key], change.state == "FINALIZED"),

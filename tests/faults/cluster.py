@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import snapreg
+from snapreg._datasets import volumes
 from snapreg._storage.roots import open_root
 from snapreg_server.store import snapshots
 from snapreg_server.store.dialects import dialect_for
@@ -80,7 +81,7 @@ class Cluster(ExitStack):
             replica.launch()
             self.callback(replica.proxy.close)
             self.callback(replica.kill)
-        open_root(self._root).volume(create=True)
+        volumes.current(open_root(self._root), create=True)
         self._stranger.parent.mkdir(parents=True)
         self._stranger.touch()
         for replica in self.replicas:

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg._datasets import layout
-from snapreg._storage import trees
+from snapreg._datasets import layout, volumes
 from snapreg._storage.roots import open_root
 from snapreg.files import collection
 from snapreg.files.importing import import_paths
@@ -31,7 +30,7 @@ def gc(registry, root, **limits):
 
 
 def directories(root):
-    return {name for name in trees.children(open_root(root)) if not name.startswith(".")}
+    return {name for name in open_root(root).children() if not name.startswith(".")}
 
 
 def abandoned(server, root, key):
@@ -97,7 +96,7 @@ def test_an_empty_registry_deletes_nothing(server, root):
 
 
 def test_what_snapreg_did_not_write_survives(server, registry, tmp_path):
-    volume = open_root(tmp_path).volume(create=True)
+    volume = volumes.current(open_root(tmp_path), create=True)
     copy_tree("save_twice", tmp_path / "saved")
     assert import_paths(registry, tmp_path)[0].outcome == "imported"
     for name in ("notes.txt", "unregistered-0123/part", "registered/part"):
@@ -127,7 +126,7 @@ def test_strays_inside_a_snapshot_survive(server, registry, root):
 
 def test_a_name_that_looks_like_a_pattern_takes_no_other_file(server, registry, root):
     def build(directory):
-        open_root(directory).write("a*", b"ours")
+        open_root(directory).create("a*", b"ours")
 
     with snapreg.Client(server.address) as job:
         data = job.materialize("a", root, build)
@@ -161,20 +160,19 @@ def test_a_recorded_location_is_not_followed(server, registry, tmp_path):
 
 
 def test_an_interrupted_collection_is_finished_by_the_next(server, registry, tmp_path, monkeypatch):
-    snapshot = make(server, tmp_path, "a")
-    directory, unlink = tmp_path / layout.directory_of(snapshot), os.unlink
+    with snapreg.Client(server.address) as job:
+        data = job.materialize("a", tmp_path, lambda into: [write(f"{into}/{n}") for n in "xy"])
+    directory, unlink = Path(data).parent, os.unlink
 
-    def only_once(*arguments, **options):
-        monkeypatch.setattr(os, "unlink", refuse)
+    def until_a_file_has_gone(*arguments, **options):
+        if len(os.listdir(data)) < 2:
+            raise OSError("the mount has gone")
         unlink(*arguments, **options)
 
-    def refuse(*arguments, **options):
-        raise PermissionError("read-only")
-
-    monkeypatch.setattr(os, "unlink", only_once)
+    monkeypatch.setattr(os, "unlink", until_a_file_has_gone)
     assert outcomes(gc(registry, tmp_path, **EVERYTHING)) == {"a": "failed"}
     monkeypatch.undo()
-    assert set(contents(directory)) == {"data/part", "snapshot.json"}  # the mark went first
+    assert sorted(os.listdir(directory)) == ["data", "snapshot.json"]  # the mark went first
     assert registry.lookup("a") is None
     assert outcomes(gc(registry, tmp_path)) == {"a": "deleted"}
     assert not directory.exists()
@@ -211,7 +209,7 @@ def test_a_directory_that_is_no_root_is_refused(registry, tmp_path):
 
 
 def test_racing_jobs_never_lose_their_files(server, registry, tmp_path):
-    open_root(tmp_path).volume(create=True)
+    volumes.current(open_root(tmp_path), create=True)
     swept = threading.Condition()
     names = [f"part{n}" for n in range(5)]
 

@@ -123,7 +123,10 @@ def test_the_newest_whole_directory_of_a_key_wins(server, registry, fresh, tmp_p
     made = []
     for _ in range(3):
         made.append(make(server, tmp_path, "a"))
-        registry.delete(made[-1].id)  # which leaves its mark
+        registry.delete(made[-1].id)
+    for snapshot in made:  # as if each had been made through a registry of its own
+        Path(snapshot.uri).with_name(layout.RETIRED).unlink(missing_ok=True)
+        Path(snapshot.uri).with_name(layout.COMPLETE).touch()
     write(f"{made[2].uri}/part", b"short")
     assert sorted(kinds(import_paths(fresh, tmp_path))) == ["damaged", "imported", "imported"]
     assert (fresh.lookup("a").id, state(fresh, made[0])) == (made[1].id, snapreg.DUPLICATE)
@@ -144,9 +147,9 @@ def test_a_finalize_that_a_restore_forgot_is_made_good(server, registry, tmp_pat
     claim, directory = begin(job, tmp_path, "a")
     built = snapreg.Snapshot(path=layout.data_of(claim.snapshot), format="parts")
     built.MergeFrom(claim.snapshot)
-    built.files.extend(where.seal(built.path))
+    built.files.extend(where.seal(built.path, where.locate(built.path), lambda target: False))
     layout.describe(where, built)
-    layout.mark(where, built)
+    layout.add_mark(where, directory, layout.COMPLETE)
     if abandoned:
         job.close()
 
@@ -183,6 +186,7 @@ def test_damaged_entries_are_named_and_the_rest_go_on(server, fresh, tmp_path):
     write(Path(make(server, tmp_path, "a").uri).with_name(layout.DESCRIPTION), b"{")
     refused = make(server, tmp_path, "b")
     refused.labels["a=b"] = "c"
+    Path(refused.uri).with_name(layout.DESCRIPTION).unlink()
     layout.describe(open_root(tmp_path), refused)
     make(server, tmp_path, "c")
 

@@ -11,9 +11,10 @@ import fsspec
 import pytest
 
 import snapreg
-from snapreg._datasets import layout, reuse
+from snapreg._datasets import inspection, layout, volumes
 from snapreg._storage.roots import open_root
 from tests.support.processes import eventually, free_port
+from tests.support.storage import write
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 on_disk = pytest.mark.parametrize("root", ["disk"], indirect=True)
@@ -44,7 +45,7 @@ def build():
 
 @pytest.fixture
 def no_grace(monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 0)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 0)
 
 
 def states(registry):
@@ -60,12 +61,11 @@ def test_it_is_built_once_and_describes_itself(server, registry, root, build):
     files = registry.get_snapshot(snapshot.id, files=True).snapshot.files
     assert snapshot.uri == path and [(f.path, f.size) for f in files] == [("a", 12), ("deep/b", 17)]
     where, directory = open_root(root), layout.directory_of(snapshot)
-    assert layout.description(where, directory).files == files and layout.is_marked(
-        where, directory
-    )
-    assert files[0].checksum == where.checksum(f"{snapshot.path}/a") != files[1].checksum
+    assert layout.description(where, directory).files == files
+    assert [where.matches(f"{snapshot.path}/a", f.checksum) for f in files] == [True, False]
+    assert layout.COMPLETE in where.children(directory)
     registry.invalidate(snapshot.id)
-    assert not layout.is_marked(where, directory)
+    assert set(where.children(directory)) == {layout.DATA, layout.DESCRIPTION, layout.RETIRED}
 
 
 @on_disk
@@ -86,12 +86,12 @@ def test_damaged_files_are_rebuilt(registry, root, build, no_grace, harm):
             os.path.dirname(path) if harm == "delete all" else f"{path}/a", recursive=True
         )
     else:
-        filesystem.pipe(f"{path}/a", b"" if harm == "empty" else bytes(99))
+        write(f"{first}/a", b"" if harm == "empty" else bytes(99))
     second = registry.materialize("key", root, build)
     assert second != first and is_whole(second)
     new, old = registry.list_snapshots()
     assert (old.state, new.state, old.reason[:3]) == (snapreg.INVALID, snapreg.FINALIZED, "'a'")
-    assert not layout.is_marked(open_root(root), layout.directory_of(old))
+    assert old.recoverable
 
 
 @on_disk
@@ -104,7 +104,7 @@ def test_of_many_jobs_that_find_damage_one_rebuilds(server, registry, root, buil
 
 @on_disk
 def test_files_that_are_slow_to_appear_are_waited_for(registry, root, build, monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 60)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 60)
     path = registry.materialize("key", root, build)
     os.rename(path, path + ".hidden")
     threading.Timer(0.4, os.rename, [path + ".hidden", path]).start()
@@ -126,11 +126,11 @@ def test_trouble_in_looking_invalidates_nothing(registry, root, build, no_grace,
     # Permissions do not bind root, who runs CI, so the file system's answer is simulated.
     with pytest.MonkeyPatch.context() as patch, pytest.raises(trouble):
         if "://" in root:
-            filesystem = fsspec.core.url_to_fs(root)[0]
+            filesystem = open_root(root)._store.do(lambda filesystem: filesystem)
             patch.setattr(filesystem, "find", lambda *arguments, **options: {})
             patch.setattr(filesystem, "info", refuse(filesystem.info))
         else:
-            patch.setattr(os, "stat", refuse(os.stat))
+            patch.setattr(os, "open", refuse(os.open))
         registry.materialize("key", root, build)
     assert registry.materialize("key", root, build) == path
 
@@ -198,8 +198,10 @@ def test_volumes(registry, build, tmp_path):
 
 def test_jobs_that_start_together_agree_on_the_volume(database, tmp_path):
     with ThreadPoolExecutor(16) as pool:
-        volumes = set(pool.map(lambda _: open_root(tmp_path).volume(create=True), range(64)))
-    assert len(volumes) == 1 and os.listdir(tmp_path) == [".snapreg-volume"]
+        found = set(
+            pool.map(lambda _: volumes.current(open_root(tmp_path), create=True), range(64))
+        )
+    assert len(found) == 1 and os.listdir(tmp_path) == [".snapreg-volume"]
 
 
 @on_disk

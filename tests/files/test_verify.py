@@ -1,3 +1,4 @@
+import os
 import shutil
 import time
 from pathlib import Path
@@ -5,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg._datasets import layout, reuse
-from snapreg._storage.roots import LocalRoot, open_root
+from snapreg._datasets import inspection, layout
+from snapreg._storage.local import LocalRoot
+from snapreg._storage.roots import open_root
 from snapreg.files import verification
 from snapreg.files.importing import import_paths
 from snapreg.files.verification import verify
@@ -16,7 +18,7 @@ from tests.support.storage import copy_tree, make, outcomes, state, write
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 0)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 0)
     with Server() as server:
         yield server
 
@@ -31,27 +33,38 @@ def meanwhile(monkeypatch, action):
     monkeypatch.setattr(verification, "time", Clock)
 
 
-def test_damage_is_invalidated_and_only_deep_reads_contents(server, registry, root):
+def test_damage_is_invalidated(server, registry, root):
     made = {key: make(server, root, key) for key in ("whole", "short", "gone", "altered")}
     write(f"{made['short'].uri}/part", b"x")
     write(f"{made['altered'].uri}/part", b"y" * 100)
     open_root(root).remove(layout.directory_of(made["gone"]))
 
     found = outcomes(verify(registry, root))
-    assert found == {"whole": "whole", "altered": "whole", "short": "damaged", "gone": "damaged"}
-    assert outcomes(verify(registry, root, deep=True)) == {"whole": "whole", "altered": "damaged"}
+    assert found == {"whole": "whole", **dict.fromkeys(["altered", "short", "gone"], "damaged")}
+    assert outcomes(verify(registry, root, deep=True)) == {"whole": "whole"}
     assert set(registry.lookup_many(made)) == {"whole"}
-    assert not layout.is_marked(open_root(root), layout.directory_of(made["altered"]))
     assert "'part' has 1 bytes" in registry.get_snapshot(made["short"].id).snapshot.reason
+
+
+def test_only_deep_sees_rot_and_nothing_revives_what_it_found(server, registry, tmp_path):
+    part = Path(make(server, tmp_path, "a").uri, "part")
+    before = part.stat()
+    write(part, b"y" * 100)
+    os.utime(part, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert outcomes(verify(registry, tmp_path)) == {"a": "whole"}
+    assert outcomes(verify(registry, tmp_path, deep=True)) == {"a": "damaged"}
+    with Server() as lost:
+        assert [f.outcome for f in import_paths(lost.client(), tmp_path)] == ["damaged"]
+    assert Path(make(server, tmp_path, "a").uri, "part").read_bytes() == b"x" * 100
 
 
 def test_a_denied_permission_invalidates_nothing(server, registry, tmp_path, monkeypatch):
     snapshot = make(server, tmp_path, "a")
 
-    def deny(self, path):  # the tests may run as root, whom no file mode stops
+    def deny(self, path, checksum):  # the tests may run as root, whom no file mode stops
         raise PermissionError(13, "Permission denied", path)
 
-    monkeypatch.setattr(LocalRoot, "checksum", deny)
+    monkeypatch.setattr(LocalRoot, "matches", deny)
     assert outcomes(verify(registry, tmp_path, deep=True)) == {"a": "failed"}
     assert state(registry, snapshot) == snapreg.FINALIZED
 
@@ -73,7 +86,7 @@ def test_an_unmounted_root_invalidates_nothing(server, registry, tmp_path, monke
 
 
 def test_files_just_finalized_get_time_to_appear(server, registry, tmp_path, monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 60)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 60)
     part = Path(make(server, tmp_path, "a").uri, "part")
     part.unlink()
     meanwhile(monkeypatch, lambda seconds: 30 < seconds <= 60 and write(part, b"x" * 100))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg._datasets import reuse
+from snapreg._datasets import inspection
 from tests.support import needs
 
 tf = needs.package("tensorflow")
@@ -23,7 +23,7 @@ Pair = collections.namedtuple("Pair", ["z", "a"])
 
 @pytest.fixture(autouse=True)
 def no_grace(monkeypatch):
-    monkeypatch.setattr(reuse, "SAME_HOST_GRACE_SECONDS", 0)
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 0)
 
 
 def values(dataset):

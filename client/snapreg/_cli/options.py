@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import click
 from google.protobuf.message import Message
 
-from snapreg._cli import output, values
+from snapreg._cli import output
 from snapreg._client import Client
-from snapreg._common import limits
+from snapreg._common import limits, values
 from snapreg._common.addresses import DEFAULT_ADDRESS
 from snapreg._common.states import state_name
 from snapreg.v1.resources_pb2 import SnapshotState

@@ -20,7 +20,7 @@ SHORT_ID = 8
 _GAP = "  "
 _NARROWEST = 14  # a column of text is cut no shorter than this
 _COLOURS = {
-    **dict.fromkeys(["finalized", "live", "imported", "whole"], "green"),
+    **dict.fromkeys(["finalized", "live", "imported", "whole", "recover", "recovered"], "green"),
     **dict.fromkeys(["writing", "spared"], "cyan"),
     **dict.fromkeys(["lapsed", "abandoned", "unfinished", "orphan", "left", "delete"], "yellow"),
     **dict.fromkeys(["invalid", "damaged", "failed"], "red"),

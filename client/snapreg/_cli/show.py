@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from snapreg._cli import options, output, runs, values
+from snapreg._cli import options, output, runs
 from snapreg._cli.output import Column
 from snapreg._client import Client
-from snapreg._common import display, misses
+from snapreg._common import display, misses, values
 from snapreg._common.states import state_name
 from snapreg.v1 import resources_pb2 as pb
 from snapreg.v1.registry_pb2 import GetSnapshotResponse

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from snapreg._cli import options, output, values
+from snapreg._cli import options, output
 from snapreg._cli.output import Column
 from snapreg._client import Client
-from snapreg._common import display
+from snapreg._common import display, values
 from snapreg._common.states import state_name
 from snapreg.errors import NotFound
 from snapreg.v1 import resources_pb2 as pb

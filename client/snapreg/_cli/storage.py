@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from snapreg._cli import exits, options, output, values
+from snapreg._cli import exits, options, output
 from snapreg._client import Client
-from snapreg._common import display
+from snapreg._common import display, values
 
 if TYPE_CHECKING:
     from snapreg._datasets.findings import Finding
@@ -27,7 +27,7 @@ def import_(registry: Client, as_json: bool, paths: Sequence[str]) -> None:
     """Register the snapshots that are already on disk.
 
     It finds snapreg's own, and those of TensorFlow's snapshot(), save() and distributed_save().
-    It changes no file, and running it again adds nothing.
+    It changes no data, and running it again adds nothing.
     """
     from snapreg.files.importing import import_paths
 
@@ -38,7 +38,7 @@ def import_(registry: Client, as_json: bool, paths: Sequence[str]) -> None:
 
 @options.command()
 @click.argument("root", type=click.Path(readable=False))
-@click.option("--deep", is_flag=True, help="Read the files and compare checksums, not only sizes.")
+@click.option("--deep", is_flag=True, help="Read every file, not only those whose time changed.")
 def verify(registry: Client, as_json: bool, root: str, deep: bool) -> None:
     """Check a root's files, and invalidate damaged snapshots."""
     from snapreg.files import verification
@@ -80,10 +80,12 @@ def gc(
     plan = collection.plan(registry, root, unused_for=unused_for, max_size=max_size)
     findings = collection.collect(registry, plan) if yes else plan.findings
     _report(findings, as_json, unlisted=["kept"])
-    stays = sum(f.bytes for f in findings if f.outcome in ("kept", "spared"))
+    stays = sum(
+        f.bytes for f in findings if f.outcome in ("kept", "spared", "recover", "recovered")
+    )
     if max_size is not None and stays > max_size:
         output.note(f"What is spared keeps it over --max-size, at {display.size(stays)}.")
-    if any(finding.outcome == "delete" for finding in findings):
+    if any(finding.outcome in ("delete", "recover") for finding in findings):
         output.note("This is the plan, and nothing was deleted. Add --yes to carry it out.")
     _exit(findings)
 
@@ -100,7 +102,7 @@ def _report(findings: list[Finding], as_json: bool, unlisted: Collection[str]) -
     if listed:
         _list(listed)
     summary = (
-        f"{count:,} {'to delete' if name == 'delete' else name}"
+        f"{count:,} {'to ' * (name in ('delete', 'recover'))}{name}"
         + (f" ({display.size(sizes[name])})" if sizes[name] else "")
         for name, count in sorted(counts.items())
     )

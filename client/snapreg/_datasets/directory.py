@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from snapreg._rpc.session import Pin
+from snapreg._rpc.session import Pin, Session
+from snapreg._storage.base import Root
 from snapreg.v1.resources_pb2 import Snapshot
 
 
@@ -10,20 +11,35 @@ class Directory(str):
     """The path or URL of a snapshot's files. It is a `str`, so anything that takes one will do.
 
     The snapshot is pinned until `release` is called or the client closes, whatever becomes of this
-    object. A pickled copy holds no pin and no credentials.
+    object. A pickled copy holds no pin and no storage options, and uses the process-wide client.
 
     Attributes:
-        snapshot: The registry's entry, with its list of files.
+        snapshot: The registry's entry for it.
     """
 
     snapshot: Snapshot
     _pin: Pin | None = None
+    _source: tuple[Session, Root] | None = None
+    _copy: "Directory | None" = None
 
-    @classmethod
-    def _of(cls, location: str, snapshot: Snapshot, pin: Pin | None) -> "Directory":
-        directory = cls(location)
-        directory.snapshot, directory._pin = snapshot, pin
-        return directory
+    def local(self) -> "Directory":
+        """Gives the same files on this machine's file system.
+
+        Under a directory that is this one itself. Under a URL it is a copy in the user's cache,
+        which one job on the machine downloads and checks. It blocks until the copy is there.
+
+        Returns:
+            The local directory. Releasing this one releases it too.
+
+        Raises:
+            Damaged: A file is not what was written. The next job builds the snapshot again.
+            OSError: The store or the local disk failed.
+        """
+        if self._copy is None or (self._copy._pin and self._copy._pin.released):
+            from snapreg._datasets import downloads  # which makes Directories in its turn
+
+            self._copy = downloads.local_copy(self)
+        return self._copy or self
 
     def release(self) -> None:
         """Drops this directory's pin, so that `snapreg gc` may take the snapshot.
@@ -33,6 +49,8 @@ class Directory(str):
         """
         if self._pin:
             self._pin.release()
+        if self._copy:
+            self._copy.release()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"snapshot": self.snapshot}

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from snapreg._datasets.progress import Display
@@ -36,6 +36,11 @@ class Finding:
         size = snapshot.total_bytes if size is None else size
         graph_hash = snapshot.record.graph_hash
         return cls(outcome, uri, detail, size, snapshot.id, graph_hash, snapshot.name)
+
+    def but(self, outcome: str, detail: str, size: int | None = None) -> "Finding":
+        return replace(
+            self, outcome=outcome, detail=detail, bytes=self.bytes if size is None else size
+        )
 
 
 def in_parallel(title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -4,18 +4,29 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Literal
 
-from snapreg._datasets import building, layout, progress, reuse
+from snapreg._datasets import (
+    building,
+    layout,
+    moves,
+    presence,
+    progress,
+    retirement,
+    reuse,
+    views,
+    volumes,
+)
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
+from snapreg._datasets.links import LinkedInputs
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._rpc.retries import OUTAGE_TIMEOUT
 from snapreg._rpc.session import Pin
-from snapreg._storage.roots import Root
-from snapreg.errors import Busy, InvalidArgument, LeaseLost, Unavailable
+from snapreg._storage.base import Root
+from snapreg.errors import Busy, Damaged, InvalidArgument, LeaseLost, NotFound, Unavailable
 from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
 from snapreg.v1.resources_pb2 import Snapshot
 
@@ -39,11 +50,54 @@ def get_all(
         raise InvalidArgument('on_unavailable: must be "raise" or "compute"')
     claims.check_timeout(timeout)
     hashes = [layout.graph_hash_of(recipe.key) for recipe in recipes]
-    volume = root.volume(create=True)
+    volume = volumes.current(root, create=True)
     getter = _Getter(registry, root, volume or "", timeout, on_unavailable)
     with closing(getter.display):
         getter.get_all(dict(zip(hashes, recipes, strict=True)))
     return [getter.found[graph_hash] for graph_hash in hashes]
+
+
+def get_existing(registry: RegistryClient, root: Root, graph_hash: str) -> Directory:
+    """A whole, pinned snapshot that this job could not build. Files added to it are not hidden."""
+    while volume := volumes.current(root):
+        request = ClaimSnapshotRequest(
+            graph_hash=graph_hash, volume=volume, reuse_only=True, include_files=True
+        )
+        try:
+            attempt = registry._run(claims.acquire(registry._session, request, 0))
+        except NotFound:
+            if retirement.recover_key(registry, root, graph_hash, volume):
+                continue
+            raise
+        _enter(registry, root, volume)
+        snapshot = attempt.snapshot
+        if not (problem := reuse.checked(registry, root, snapshot).problem):
+            return _directory(registry, root, root.locate(snapshot.path), snapshot, attempt.pin)
+        if attempt.pin:
+            attempt.pin.release()
+        if volumes.current(root) == volume and not retirement.recover_key(
+            registry, root, graph_hash, volume
+        ):
+            raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
+    raise NotFound(f"{root.uri} holds no snapshots")
+
+
+def _enter(registry: RegistryClient, root: Root, volume: str) -> None:
+    """What a job does on first using a root, once the registry has answered it."""
+    if presence.announce(registry, root, volume):
+        with suppress(OSError):  # only `lookup` would lose by it
+            moves.follow_once(registry, root, volume)
+
+
+def _directory(
+    registry: RegistryClient, root: Root, location: str, snapshot: Snapshot, pin: Pin | None
+) -> Directory:
+    directory = Directory(location)
+    directory.snapshot, directory._pin, directory._source = snapshot, pin, (registry._session, root)
+    snapshot.uri = f"{root.uri}/{snapshot.path}"
+    if snapshot.finalized_at:  # the registry has them, and they would weigh on every pickle
+        snapshot.ClearField("files")
+    return directory
 
 
 class _Getter:
@@ -70,7 +124,7 @@ class _Getter:
         while True:
             busy = []
             for graph_hash, recipe in recipes.items():
-                if problem := (self._get(graph_hash, recipe, wait=0)):
+                if problem := self._get(graph_hash, recipe, wait=0):
                     busy.append((graph_hash, problem))
             if not busy:
                 return
@@ -83,24 +137,23 @@ class _Getter:
     def _get(self, graph_hash: str, recipe: Recipe, wait: float) -> Busy | None:
         while graph_hash not in self.found:
             if self._offline:
-                self._add(
-                    graph_hash,
-                    building.build_unregistered(self._registry, self._root, recipe),
-                    None,
-                )
+                built = building.build_unregistered(self._registry, self._root, recipe)
+                self._add(graph_hash, built, None)
                 continue
             try:
                 claim = self._claim(graph_hash, recipe, min(wait, self._wait_left))
                 self.display.close()
                 if not claim.granted:
-                    self._reuse(claim)
+                    self._reuse(recipe, claim)
+                    continue
+                if self._recover(claim):
+                    continue
             except Busy as busy:
                 return busy
             except Unavailable as error:
                 self._go_offline(error)
                 continue
-            if claim.granted:  # outside the `try`: an error from the build is the caller's own
-                self._build(recipe, claim)
+            self._build(recipe, claim)  # outside the `try`: its errors are the caller's own
         return None
 
     def _claim(self, graph_hash: str, recipe: Recipe, wait: float) -> Claim:
@@ -129,26 +182,48 @@ class _Getter:
             if not self._may_go_offline:  # from here on there is work to lose, so sit out an outage
                 self._outage_timeout = OUTAGE_TIMEOUT
 
-    def _reuse(self, claim: Claim) -> None:
-        snapshot = claim.snapshot
-        if problem := (reuse.checked(self._registry, self._root, snapshot)):
-            log.warning("snapshot %s will be rebuilt: %s", snapshot.id, problem)
-        else:
-            self._add(snapshot.record.graph_hash, snapshot, claim._attempt.pin)
+    def _reuse(self, recipe: Recipe, claim: Claim) -> None:
+        snapshot, pin = claim.snapshot, claim._attempt.pin
+        _enter(self._registry, self._root, self._volume)
+        condition = reuse.checked(self._registry, self._root, snapshot)
+        if condition.problem:
+            log.warning("snapshot %s cannot be used: %s", snapshot.id, condition.problem)
+            self._volume = volumes.current(self._root) or self._volume
+            if pin:
+                pin.release()
+            return
+        condition.has_additions &= recipe.lists_files
+        location = views.clean_location(self._root, snapshot, condition)
+        self._add(snapshot.record.graph_hash, snapshot, pin, location)
+
+    def _recover(self, claim: Claim) -> bool:
+        """Gives the claim up if an earlier snapshot of its key turns out to be whole here."""
+        registry, key = self._registry, claim.snapshot.record.graph_hash
+        try:
+            _enter(registry, self._root, self._volume)
+            recovered = retirement.recover_key(registry, self._root, key, self._volume)
+        except BaseException as error:
+            registry._run(claim._attempt.leave(error))
+            raise
+        if recovered:
+            claim.abort("an earlier snapshot was found whole")
+        return recovered
 
     def _build(self, recipe: Recipe, claim: Claim) -> None:
         graph_hash = claim.snapshot.record.graph_hash
+        links = LinkedInputs(self._registry, self._root, self._volume)
         try:
-            built = building.build(self._root, recipe, claim)
+            built = building.build(self._root, recipe, claim, links)
             try:
                 if building.finalize(self._root, built, claim, self._outage_timeout):
-                    claim.snapshot.files.extend(built.files)
                     self._add(graph_hash, claim.snapshot, claim._attempt.pin)
+                links.close()
             except Unavailable as error:
                 self._go_offline(error)
                 self._add(graph_hash, built, self._registry._session.pin(built.id, on_server=False))
                 self._registry._run(claim._attempt.leave(error))
         except BaseException as error:
+            links.close()
             lost = isinstance(error, LeaseLost) and claim.lost
             self._registry._run(claim._attempt.leave(error))
             # Only once, or two jobs that keep stalling could take the key from each other forever.
@@ -157,8 +232,11 @@ class _Getter:
             self._taken_over.add(graph_hash)
             log.warning("%s", error)
 
-    def _add(self, graph_hash: str, snapshot: Snapshot, pin: Pin | None) -> None:
-        self.found[graph_hash] = Directory._of(self._root.locate(snapshot.path), snapshot, pin)
+    def _add(
+        self, graph_hash: str, snapshot: Snapshot, pin: Pin | None, location: str = ""
+    ) -> None:
+        location = location or self._root.locate(snapshot.path)
+        self.found[graph_hash] = _directory(self._registry, self._root, location, snapshot, pin)
 
     def _go_offline(self, error: Unavailable) -> None:
         if not self._may_go_offline:

@@ -3,17 +3,24 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterable
 
 from snapreg._common import limits
-from snapreg._storage.roots import Root, open_root
+from snapreg._storage.base import Root
+from snapreg._storage.roots import open_root
 from snapreg.errors import Damaged, Error
-from snapreg.v1.resources_pb2 import Snapshot
+from snapreg.v1.resources_pb2 import File, Snapshot
 
 LAYOUT = "snapreg-directory/1"
 DATA = "data"
 DESCRIPTION = "snapshot.json"
-COMPLETE = "COMPLETE"
+# Marks: empty files beside the data.
+COMPLETE = "COMPLETE"  # the registry finalized it, and no collection has begun
+RETIRED = "RETIRED"  # somebody invalidated it
+SUSPECT = "SUSPECT"  # a file had other contents, so sizes and stamps prove nothing
+CHECKED = "CHECKED-"  # and a digest of stamps: the files had their checksums with those stamps
+MARK = re.compile(f"{COMPLETE}|{RETIRED}|{SUSPECT}|{CHECKED}[0-9a-f]+")
+VIEW = re.compile("view-[0-9a-f]{32}")  # links to the recorded files, and no others
 DIRECTORY = re.compile(r"[0-9A-Za-z_]{1,24}-(?P<id>[0-9a-f]{32})")
 UNREGISTERED = "unregistered-"
 UNREGISTERED_NOTE = "it belongs to a job that went on without the registry"
@@ -58,7 +65,7 @@ def describe(root: Root, snapshot: Snapshot) -> None:
 
     fields = MessageToDict(snapshot, preserving_proto_field_name=True)
     text = json.dumps({"layout": LAYOUT, "snapshot": fields})
-    root.write(f"{directory_of(snapshot)}/{DESCRIPTION}", text.encode())
+    root.create(f"{directory_of(snapshot)}/{DESCRIPTION}", text.encode())
 
 
 def description(root: Root, directory: str) -> Snapshot:
@@ -88,20 +95,31 @@ def description(root: Root, directory: str) -> Snapshot:
     return snapshot
 
 
-def is_marked(root: Root, directory: str) -> bool:
-    return root.exists(f"{directory}/{COMPLETE}")
+def content_digest(files: Iterable[File]) -> str:
+    """Equal for equal files, wherever they lie."""
+    listed = sorted((file.path, file.size, file.checksum) for file in files)
+    return hashlib.sha256(json.dumps(listed).encode()).hexdigest()
 
 
-def mark(root: Root, snapshot: Snapshot) -> None:
-    """Says that the registry finalized it. Only import needs that, so failing is no error."""
-    with suppress(OSError):
-        if is_ours(snapshot) and not is_marked(root, directory_of(snapshot)):
-            root.write(f"{directory_of(snapshot)}/{COMPLETE}", b"")
+def has_mark(root: Root, directory: str, name: str) -> bool:
+    return root.exists(f"{directory}/{name}")
 
 
-def unmark(snapshot: Snapshot, root: Root | None = None) -> None:
-    """Keeps import from reviving it. Without a root, it tries where the writer saw the files."""
-    if is_ours(snapshot):
-        with suppress(OSError, Error):
-            root = root or open_root(snapshot.uri.removesuffix(f"/{snapshot.path}"))
-            root.remove(f"{directory_of(snapshot)}/{COMPLETE}")
+def add_mark(root: Root, directory: str, name: str) -> bool:
+    """Says whether it is there now. A job may be allowed only to read, and must still go on."""
+    try:
+        root.create(f"{directory}/{name}")
+    except OSError:
+        return False
+    return True
+
+
+def holding(path: str) -> tuple[Root, str] | None:
+    """The root and the directory of the snapshot whose data holds a path or URL, if one does."""
+    place = open_root(path).resolved()
+    while above := place.parent():
+        place, name = above
+        outer = place.parent() if name == DATA or VIEW.fullmatch(name) else None
+        if outer and DIRECTORY.fullmatch(outer[1]) and place.exists(DESCRIPTION):
+            return outer
+    return None

@@ -8,7 +8,7 @@ from snapreg._datasets.directory import Directory
 from snapreg._datasets.getting import OnUnavailable, get_all
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.paths import StrPath
-from snapreg._storage.roots import open_root
+from snapreg._storage.roots import StorageOptions, open_root
 
 
 def one(
@@ -20,9 +20,11 @@ def one(
     labels: Mapping[str, str] | None,
     timeout: float | None,
     on_unavailable: OnUnavailable,
+    direct: bool,
+    storage_options: StorageOptions,
 ) -> Directory:
-    recipe = Recipe(key, build, name, labels or {})
-    return get_all(registry, open_root(root), [recipe], timeout, on_unavailable)[0]
+    recipe = Recipe(key, build, name, labels or {}, direct=direct)
+    return get_all(registry, open_root(root, storage_options), [recipe], timeout, on_unavailable)[0]
 
 
 def many(
@@ -33,12 +35,16 @@ def many(
     labels: Mapping[str, str] | None,
     timeout: float | None,
     on_unavailable: OnUnavailable,
+    direct: bool,
+    storage_options: StorageOptions,
 ) -> dict[str, Directory]:
     recipes = [
-        Recipe(key, build, name, with_part_label(labels, index))
+        Recipe(key, build, name, with_part_label(labels, index), direct=direct)
         for index, (key, build) in enumerate(builds.items())
     ]
-    directories = get_all(registry, open_root(root), recipes, timeout, on_unavailable)
+    directories = get_all(
+        registry, open_root(root, storage_options), recipes, timeout, on_unavailable
+    )
     return dict(zip(builds, directories, strict=True))
 
 

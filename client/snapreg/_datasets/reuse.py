@@ -1,60 +1,49 @@
 """Checks a snapshot's files before a job trusts them."""
 
-import socket
 import time
+from contextlib import suppress
 
-from snapreg._datasets import layout, retirement
+from snapreg._datasets import adoption, inspection, layout, retirement, volumes
+from snapreg._datasets.inspection import Condition
 from snapreg._rpc.client import RegistryClient
-from snapreg._storage.roots import Root
-from snapreg.errors import Damaged, Error, NotFound
+from snapreg._storage.base import Root
+from snapreg.errors import Damaged, Error
 from snapreg.v1.resources_pb2 import Snapshot
 
-# How long after a finalize its files may still be out of sight. NFS clients cache for a minute.
-GRACE_SECONDS = 60.0
-SAME_HOST_GRACE_SECONDS = 3.0
 
+def checked(registry: RegistryClient, root: Root, snapshot: Snapshot) -> Condition:
+    """Looks at a snapshot that has just been pinned.
 
-def damage(root: Root, snapshot: Snapshot) -> str | None:
-    """What is wrong with a snapshot that came with its file list, if anything."""
-    if not snapshot.files and layout.is_ours(snapshot):
-        described = root.exists(f"{layout.directory_of(snapshot)}/{layout.DESCRIPTION}")
-        return None if described else "its directory is missing"
-    return root.damage(snapshot.path, snapshot.files)
-
-
-def grace_left(snapshot: Snapshot, now: float) -> float:
-    """How much longer the files of a snapshot just finalized may rightly be out of sight."""
-    if not snapshot.HasField("writer"):
-        return 0
-    here = snapshot.writer.host == socket.gethostname()
-    age = max(0, now - snapshot.finalized_at / 1e6)
-    return max(0, (SAME_HOST_GRACE_SECONDS if here else GRACE_SECONDS) - age)
-
-
-def checked(registry: RegistryClient, root: Root, snapshot: Snapshot) -> str | None:
-    """Invalidates a snapshot that has just been pinned if it is damaged, and says how it is."""
+    If there is a problem, the registry no longer gives this snapshot for the root's volume, which
+    may be a new one.
+    """
     if not snapshot.path:
         raise Error(f"snapshot {snapshot.id} was registered with no path under {root.uri}")
     # Pinning has just set `used_at`, so that is the time by the server's clock.
-    deadline = time.monotonic() + grace_left(snapshot, snapshot.used_at / 1e6)
-    while (problem := (damage(root, snapshot))) and time.monotonic() < deadline:
+    deadline = time.monotonic() + inspection.grace_left(snapshot, snapshot.used_at / 1e6)
+    while (condition := inspection.inspect(root, snapshot)).problem:
+        if condition.altered or time.monotonic() >= deadline:
+            _act_on(registry, root, snapshot, condition)
+            return condition
         time.sleep(0.25)
-    if problem is None:
-        layout.mark(root, snapshot)  # its writer may have died before marking it
-    elif (root.volume()) != snapshot.volume:
+    if layout.is_ours(snapshot) and layout.COMPLETE not in condition.names:
+        mark_complete(root, snapshot)  # its writer died before it could
+    return condition
+
+
+def mark_complete(root: Root, snapshot: Snapshot) -> None:
+    directory = layout.directory_of(snapshot)
+    volumes.note_made(root, directory)
+    layout.add_mark(root, directory, layout.COMPLETE)
+
+
+def _act_on(registry: RegistryClient, root: Root, snapshot: Snapshot, condition: Condition) -> None:
+    names = volumes.history(root)
+    if snapshot.volume not in names:
         raise Damaged(f"{root.uri} was emptied or unmounted while this job was using it")
-    else:
-        layout.unmark(snapshot, root)
-        retirement.invalidate(registry, snapshot.id, problem[:250])
-    return problem
-
-
-def existing(registry: RegistryClient, root: Root, graph_hash: str) -> Snapshot:
-    """Pins and checks a snapshot that this job could not rebuild."""
-    volume = root.volume()
-    if volume is None:
-        raise NotFound(f"{root.uri} holds no snapshots")
-    snapshot = registry.reuse(graph_hash, volume=volume, files=True)
-    if problem := (checked(registry, root, snapshot)):
-        raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
-    return snapshot
+    if volumes.was_never_here(root, snapshot):
+        condition.problem = "it was made in another copy of this root"
+        with suppress(OSError):  # if the marker cannot be written, the two stay one volume
+            return adoption.split(registry, root, snapshot.volume)
+    retirement.report(registry, root, snapshot, condition)
+    return None

@@ -16,7 +16,7 @@ from snapreg._common import limits
 from snapreg._rpc import timers
 from snapreg._rpc.pins import Pins
 from snapreg._rpc.retries import Retrier, new_id
-from snapreg._rpc.steps import Plan
+from snapreg._rpc.steps import Block, Plan
 from snapreg._rpc.transport import Transport
 from snapreg.errors import Error, ExecutionEnded, Misuse, Unavailable
 from snapreg.v1 import registry_pb2 as rpc
@@ -53,6 +53,7 @@ class Execution:
         self.pid = os.getpid()
         self.ended = False
         self.has_handles = False
+        self.on_end: list[Callable[[], object]] = []
         self._retrier = retrier
         self._transport = transport
         self._is_dropped = is_dropped
@@ -154,6 +155,8 @@ class Execution:
             request = rpc.EndExecutionRequest(execution_id=self.id or new_id())
             with suppress(Error):
                 yield from self._retrier.call("EndExecution", request, timeout=_CLEANUP_TIMEOUT)
+        while self.on_end:
+            yield Block(self.on_end.pop())
 
     def _start(self, execution_id: str) -> Plan[None]:
         settings = self._retrier.settings

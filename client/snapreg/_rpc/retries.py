@@ -5,6 +5,7 @@ import os
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -13,7 +14,7 @@ from snapreg._common import limits
 from snapreg._common.addresses import Endpoint
 from snapreg._rpc.settings import Settings
 from snapreg._rpc.statuses import Unreachable
-from snapreg._rpc.steps import Call, Plan, Sleep, StartServer
+from snapreg._rpc.steps import Block, Call, Plan, Sleep
 from snapreg.errors import InvalidArgument, Misuse, Unavailable
 
 T = TypeVar("T")
@@ -70,8 +71,10 @@ class Retrier:
             if self.closed:
                 raise Misuse("this client is closed")
             if local and not self._local_is_up:
+                from snapreg._rpc import local_server  # slow to import, and seldom needed
+
                 before = time.monotonic()
-                yield StartServer(local)
+                yield Block(partial(local_server.ensure_running, local))
                 self._local_is_up = True
                 if failures < 2:  # a start is not the server's slowness, unless it keeps dying
                     started += time.monotonic() - before

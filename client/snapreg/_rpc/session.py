@@ -149,6 +149,10 @@ class Pin:
         self._unreleased = [snapshot_id]
         self._pid = os.getpid()
 
+    @property
+    def released(self) -> bool:
+        return not self._unreleased
+
     def release(self) -> None:
         """Does nothing the second time, or in a forked child."""
         if self._pid == os.getpid() and self._unreleased and not self._session.closed:

@@ -11,11 +11,10 @@ Only conversations with the registry are plans. Code that touches files or runs 
 ordinary blocking Python, which calls a client.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
 from snapreg._common.addresses import Endpoint
-from snapreg._common.local import LocalPaths
 
 T = TypeVar("T")
 
@@ -47,11 +46,11 @@ class Sleep(NamedTuple):
     seconds: float
 
 
-class StartServer(NamedTuple):
-    """Makes sure that the user's local server is running."""
+class Block(NamedTuple):
+    """Calls a function that may block, such as one that starts the local server."""
 
-    paths: LocalPaths
+    function: Callable[[], object]
 
 
-Step = Call | Open | Receive | Sleep | StartServer
+Step = Call | Open | Receive | Sleep | Block
 Plan = Generator[Step, Any, T]

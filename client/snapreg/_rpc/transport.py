@@ -11,7 +11,7 @@ from snapreg._rpc.channels import Channels
 from snapreg._rpc.exchange import Exchange, suits
 from snapreg._rpc.settings import Settings
 from snapreg._rpc.statuses import Unreachable, translated
-from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, StartServer, Step
+from snapreg._rpc.steps import Block, Call, Open, Plan, Receive, Sleep, Step
 
 T = TypeVar("T")
 
@@ -44,10 +44,8 @@ class Transport(ABC):
                 return stream.read()
             case Sleep(seconds):
                 return time.sleep(seconds)
-            case StartServer(paths):
-                from snapreg._rpc import local_server  # slow to import, and seldom needed
-
-                return local_server.ensure_running(paths)
+            case Block(function):
+                return function()
 
     @abstractmethod
     def call(self, step: Call) -> Any: ...

@@ -8,9 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from snapreg._client import Client
-from snapreg._datasets import reuse
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.getting import OnUnavailable, get_all
+from snapreg._datasets.getting import OnUnavailable, get_all, get_existing
 from snapreg._datasets.materialize import with_part_label
 from snapreg._datasets.progress import report_progress
 from snapreg._default import client_or_default
@@ -89,7 +88,7 @@ def load(
         if imported is not None:
             return imported
     hashes = [graph_hash] if isinstance(graph_hash, str) else graph_hash
-    snapshots = [reuse.existing(registry, where, str(each)) for each in hashes]
+    snapshots = [get_existing(registry, where, str(each)).snapshot for each in hashes]
     for found in snapshots:
         if not found.format.startswith(blocks.FORMAT.rstrip("0123456789")):
             raise Error(f"snapshot {found.id} was not written by snapreg.tf.snapshot")
@@ -139,7 +138,7 @@ def _recipe(
             found.features[feature].CopyFrom(ours(VarLenFeatureProto, proto))
         return found
 
-    return Recipe(pipeline.key, build, name, labels or {}, describe)
+    return Recipe(pipeline.key, build, name, labels or {}, describe, lists_files=False)
 
 
 def _check_agreement(registry: Client, snapshots: Sequence[pb.Snapshot]) -> None:

@@ -7,8 +7,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from snapreg._client import Client
-from snapreg._storage import trees
-from snapreg._storage.roots import Root
+from snapreg._storage.base import Root
 from snapreg.errors import Damaged, Error, NotFound
 from snapreg.files.importing import _imported as imported
 from snapreg.files.importing import _tf_layouts as tf_layouts
@@ -29,7 +28,7 @@ def load(registry: Client, root: Root, graph_hash: str) -> Any:
     wanted = {"graph_hash": graph_hash, "state": pb.SNAPSHOT_STATE_FINALIZED}
     if not (newest := next(imported.entries(registry, **wanted), None)):
         return None
-    place = next(imported.under(registry, trees.resolve(root.location), **wanted), None)
+    place = next(imported.under(registry, root.resolved(), **wanted), None)
     if place is None:
         raise NotFound(f"{graph_hash} was imported from {newest.uri}, which is not in {root.uri}")
     parent, found = place

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from snapreg._storage.roots import fsync
+from snapreg._storage.permissions import fsync
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects import Sqlite
 

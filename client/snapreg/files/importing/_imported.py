@@ -10,12 +10,10 @@ from functools import partial
 from typing import Any
 
 from snapreg._client import Client
+from snapreg._datasets import batches, inspection
 from snapreg._datasets.findings import Finding, in_parallel
-from snapreg._storage import trees
-from snapreg._storage.paths import is_remote
-from snapreg._storage.roots import Root
+from snapreg._storage.base import Root
 from snapreg.errors import Damaged, Error
-from snapreg.files.importing import _batches as batches
 from snapreg.files.importing import _tf_layouts as tf_layouts
 from snapreg.v1 import resources_pb2 as pb
 
@@ -39,19 +37,23 @@ def under(registry: Client, root: Root, **filters: Any) -> Iterator[tuple[Root, 
     prefix = f"{root.uri.rstrip('/')}/"
     for snapshot in entries(registry, **filters):
         if f"{snapshot.uri}/".startswith(prefix) and "/../" not in snapshot.uri:
-            place = trees.split(trees.child(root, snapshot.uri[len(prefix) :]))
+            place = root.child(snapshot.uri[len(prefix) :]).parent()
             if place and place[1] == snapshot.path:
                 yield place[0], snapshot
 
 
 def damage(parent: Root, snapshot: pb.Snapshot) -> str | None:
-    """As `reuse.damage`. A new save leaves the old one's files, so those alone would not tell."""
+    return rewritten(parent, snapshot) or inspection.inspect(parent, snapshot).problem or None
+
+
+def rewritten(parent: Root, snapshot: pb.Snapshot) -> str | None:
+    """A new save leaves the old one's files, so those alone would not tell."""
     try:
         if tf_layouts.identity(parent, snapshot.path) != snapshot.ingredients[_IDENTITY]:
             return "TensorFlow has written to the directory again"
     except Damaged as error:
         return str(error)
-    return parent.damage(snapshot.path, snapshot.files)
+    return None
 
 
 def retire(registry: Client, snapshot: pb.Snapshot, problem: str) -> pb.Snapshot:
@@ -77,7 +79,7 @@ def _examine(
     registry: Client, known: dict[str, list[pb.Snapshot]], directory: Root
 ) -> list[pb.Snapshot | Finding]:
     """The snapshot to register, if there is one, and what to report."""
-    uri, place = directory.uri, trees.split(directory)
+    uri, place = directory.uri, directory.parent()
     if place is None:
         return [Finding("failed", uri, "it is the top of its storage: move it into a directory")]
     try:
@@ -100,7 +102,7 @@ def _describe(parent: Root, name: str, uri: str) -> pb.Snapshot:
     identity = tf_layouts.identity(parent, name)
     snapshot = tf_layouts.describe(parent, name)
     snapshot.id = tf_layouts.digest(uri, identity)
-    snapshot.volume = parent.uri if is_remote(parent.uri) else f"file://{parent.uri}"
+    snapshot.volume = parent.own_name() or f"file://{parent.uri}"
     snapshot.uri, snapshot.path = uri, name
     # snapshot() names its directory after the hash, inside the one that the user named.
     by_hash = snapshot.format in (tf_layouts.SNAPSHOT, tf_layouts.LEGACY)
@@ -143,7 +145,7 @@ def _reconcile(
 
 
 def _orphans(directory: Root, run_id: str) -> Iterator[Finding]:
-    for name, is_directory in trees.children(directory).items():
+    for name, is_directory in directory.children().items():
         if is_directory and name != run_id and tf_layouts.RUN.fullmatch(name):
-            size = sum(trees.inventory(directory, name).values())
+            size = sum(size for size, _ in directory.listing(name).values())
             yield Finding("orphan", f"{directory.uri}/{name}", "left by another write", size)

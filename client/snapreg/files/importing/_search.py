@@ -7,13 +7,13 @@ from functools import partial
 from itertools import compress
 
 from snapreg._client import Client
-from snapreg._datasets import layout
+from snapreg._datasets import adoption, layout, moves, volumes
 from snapreg._datasets.findings import Finding, in_parallel
-from snapreg._storage import trees
+from snapreg._storage.base import Root
 from snapreg._storage.paths import StrPath
-from snapreg._storage.roots import Root
+from snapreg._storage.roots import MARKER, StorageOptions, open_root
+from snapreg.errors import Error
 from snapreg.files.importing import _imported as imported
-from snapreg.files.importing import _own as own
 from snapreg.files.importing import _tf_layouts as tf_layouts
 
 _NOTHING = "it holds no snapshots, or is not there"
@@ -29,17 +29,42 @@ class _Found:
         self.roots.setdefault(root.uri, (root, set()))[1].add(directory)
 
 
-def import_paths(registry: Client, paths: StrPath | Iterable[StrPath]) -> list[Finding]:
-    """Registers what is under each path. It changes no file, and a second run adds nothing."""
+def import_paths(
+    registry: Client, paths: StrPath | Iterable[StrPath], *, storage_options: StorageOptions = None
+) -> list[Finding]:
+    """Registers what is under each path. It changes no data, and a second run adds nothing.
+
+    Args:
+        registry: The client to register with.
+        paths: Roots, directories above them or directories inside them, as paths or URLs.
+        storage_options: For fsspec, for the paths that are URLs.
+
+    Returns:
+        A finding for each directory, such as "imported", "known", "unfinished" or "damaged".
+    """
     found = _Found()
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        _search(trees.resolve(path), found)
+        _search(open_root(path, storage_options).resolved(), found)
     findings = list(dict.fromkeys(found.findings))
     for root, directories in found.roots.values():
-        findings += own.import_root(registry, root, sorted(directories))
+        findings += _import_root(registry, root, sorted(directories))
     if found.tensorflow:
         findings += imported.import_trees(registry, list(found.tensorflow.values()))
     return sorted(findings, key=lambda finding: finding.uri)
+
+
+def _import_root(registry: Client, root: Root, directories: list[str]) -> list[Finding]:
+    try:
+        names = volumes.history(root)
+    except (OSError, Error) as error:
+        return [Finding("failed", root.uri, str(error))]
+    if not names:
+        advice = (
+            f"it has lost its marker: write a new, unique word to {MARKER}/id, and import again"
+        )
+        return [Finding("failed", root.uri, advice)]
+    moves.follow(registry, root, names[-1])
+    return adoption.adopt(registry, root, names, directories)
 
 
 def _search(start: Root, found: _Found) -> None:
@@ -55,12 +80,12 @@ def _search(start: Root, found: _Found) -> None:
             elif directory is start and not names:
                 found.findings.append(Finding("failed", start.uri, _NOTHING))
             else:
-                level += [trees.child(directory, n) for n in _sort_out(directory, names, found)]
+                level += [directory.child(n) for n in _sort_out(directory, names, found)]
 
 
 def _children(directory: Root) -> dict[str, bool] | OSError:
     try:
-        names = trees.children(directory)
+        names = directory.children()
     except OSError as error:
         return error
     return {name: deep for name, deep in names.items() if deep or name == tf_layouts.METADATA}
@@ -81,7 +106,7 @@ def _sort_out(directory: Root, names: dict[str, bool], found: _Found) -> list[st
         elif name.startswith(layout.UNREGISTERED):
             uri = f"{directory.uri}/{name}"
             found.findings.append(Finding("left", uri, layout.UNREGISTERED_NOTE))
-        elif not (is_tree and tf_layouts.is_inner(name)):
+        elif name != MARKER and not (is_tree and tf_layouts.is_inner(name)):
             deeper.append(name)
     return deeper
 
@@ -97,7 +122,7 @@ def _is_ours(parent: Root, name: str) -> bool:
 def _is_inside_a_snapshot(start: Root, found: _Found) -> bool:
     """A path into a snapshot stands for that whole snapshot."""
     place = start
-    while above := trees.split(place):
+    while above := place.parent():
         parent, name = above
         try:
             if layout.DIRECTORY.fullmatch(name) and parent.exists(f"{name}/{layout.DATA}"):

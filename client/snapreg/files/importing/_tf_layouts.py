@@ -9,8 +9,7 @@ from google.protobuf.message import DecodeError
 
 from snapreg._common import limits
 from snapreg._keys.sources import write_stamp
-from snapreg._storage import trees
-from snapreg._storage.roots import Root
+from snapreg._storage.base import Root
 from snapreg.errors import Damaged
 from snapreg.v1.resources_pb2 import File, Snapshot
 from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, SnapshotMetadataRecord
@@ -51,7 +50,10 @@ def identity(parent: Root, name: str) -> str:
 def describe(parent: Root, name: str) -> Snapshot:
     """The record, format, files and element spec of a directory. Raises Damaged."""
     data = _read(parent, f"{name}/{METADATA}")
-    sizes = trees.inventory(parent, name)
+    sizes = {path: size for path, (size, _) in parent.listing(name).items()}
+    for path in sizes:  # TensorFlow reads through links
+        if parent.local_path(path) and (entry := parent.stat(f"{name}/{path}")):
+            sizes[path] = entry[0]
     if _is_distributed(data):
         snapshot, files = _distributed(name, data, sizes), list(sizes)
     else:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from snapreg._client import Client
 from snapreg._common import limits
 from snapreg._common.states import state_name
 from snapreg._datasets.findings import Finding
+from snapreg._rpc.client import RegistryClient
 from snapreg.errors import AlreadyExists, InvalidArgument
 from snapreg.v1 import resources_pb2 as pb
 
 
-def register(registry: Client, snapshots: Sequence[pb.Snapshot]) -> list[Finding]:
+def register(registry: RegistryClient, snapshots: Sequence[pb.Snapshot]) -> list[Finding]:
     """In the order given, which decides who wins a key."""
     return [finding for batch in _batches(snapshots) for finding in _register(registry, batch)]
 
@@ -39,7 +39,7 @@ def _batches(snapshots: Sequence[pb.Snapshot]) -> Iterator[list[pb.Snapshot]]:
         yield batch
 
 
-def _register(registry: Client, batch: list[pb.Snapshot]) -> list[Finding]:
+def _register(registry: RegistryClient, batch: list[pb.Snapshot]) -> list[Finding]:
     try:
         answers = registry.register_many(batch)
     except (InvalidArgument, AlreadyExists) as error:

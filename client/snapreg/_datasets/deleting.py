@@ -1,0 +1,137 @@
+"""Carries out a collection's plan, and reports what really happened."""
+
+from contextlib import suppress
+
+from snapreg._datasets import contents, inspection, layout, planning, retirement, volumes
+from snapreg._datasets.findings import Finding, in_parallel
+from snapreg._datasets.planning import Plan
+from snapreg._datasets.presence import OtherRegistries
+from snapreg._rpc.client import RegistryClient
+from snapreg.errors import InUse, WrongState
+from snapreg.v1 import resources_pb2 as pb
+
+
+def collect(registry: RegistryClient, plan: Plan) -> list[Finding]:
+    collector = _Collector(registry, plan)
+    findings = list(plan.findings)
+    waiting = [index for index, finding in enumerate(findings) if finding.snapshot_id]
+    while waiting:
+        # The registry refuses to delete an input before what was made from it.
+        doomed = (findings[i].snapshot_id for i in waiting if findings[i].outcome == "delete")
+        needed = {source for each in doomed for source in plan.snapshots[each].inputs}
+        ready = [i for i in waiting if findings[i].snapshot_id not in needed] or waiting
+        done = in_parallel("deleting", collector.carry_out, [findings[i] for i in ready])
+        for index, finding in zip(ready, done, strict=True):
+            findings[index] = finding
+        waiting = sorted(set(waiting) - set(ready))
+    with suppress(OSError):
+        collector.others.tidy()
+    return findings
+
+
+class _Collector:
+    def __init__(self, registry: RegistryClient, plan: Plan) -> None:
+        self._registry = registry
+        self._root = plan.root
+        self._snapshots = plan.snapshots
+        self._evicted = plan.evicted
+        self._volumes = volumes.history(plan.root)
+        self.others = OtherRegistries(registry, plan.root)
+
+    def carry_out(self, finding: Finding) -> Finding:
+        entry = self._snapshots[finding.snapshot_id]
+        try:
+            if finding.outcome == "delete":
+                return self._delete(entry, finding)
+            if finding.outcome == "recover":
+                if retirement.recover(self._registry, self._root, entry):
+                    return finding.but("recovered", finding.detail)
+                return finding.but("spared", "it changed, or a file has other contents")
+            with suppress(OSError):  # it stays either way
+                if retirement.is_retired(entry):
+                    retirement.mark_retired(self._root, entry)
+                elif finding.outcome == "kept":
+                    self._drop_old_views(entry)
+        except InUse as error:
+            return finding.but("spared", str(error))
+        except OSError as error:
+            return finding.but("failed", str(error))
+        return finding
+
+    def _delete(self, entry: pb.Snapshot, planned: Finding) -> Finding:
+        registry, root, directory = self._registry, self._root, layout.directory_of(entry)
+        snapshot = registry.get_snapshot(entry.id, files=True).snapshot
+        names = root.children(directory)
+        self._check_unused(entry)
+        if layout.RETIRED in names and not retirement.is_retired(snapshot):
+            retirement.invalidate(registry, entry.id, planned.detail, root)
+        is_sound = layout.COMPLETE in names and not retirement.is_retired(snapshot)
+        if is_sound and entry.recoverable and inspection.inspect(root, snapshot).intact:
+            if entry.id not in self._evicted:
+                return planned.but("spared", "it has become whole since the plan was made")
+            if entry.state == pb.SNAPSHOT_STATE_DELETED:
+                # Deleting it again would not stop a job that is about to recover it.
+                entry = self._recover(entry)
+        found = contents.sort(root, snapshot)  # what cannot be read is not retired
+        # First, so that neither a job nor an import takes up what is about to go. It also shows
+        # whether the store allows deleting at all.
+        root.unlink(f"{directory}/{layout.COMPLETE}")
+        try:
+            registry._change_state(
+                "DeleteSnapshot",
+                snapshot_id=entry.id,
+                reason=entry.reason or planned.detail,
+                if_unused_since=entry.used_at,
+                recoverable=True,
+            )
+            data = {name for name in found.ours if "/" in name}
+            root.prune(directory, data)
+            root.prune(directory, found.ours.keys() - data - {layout.COMPLETE})
+        except (OSError, InUse):
+            if is_sound:
+                self._undo(snapshot)
+            raise
+        note = f"; {found.stray_note}" if found.strays else ""
+        return planned.but("deleted", planned.detail + note, contents.data_bytes(found.ours))
+
+    def _check_unused(self, entry: pb.Snapshot) -> None:
+        """By jobs whose pins the registry does not check when it deletes this entry."""
+        if user := self.others.user():
+            raise InUse(user)
+        if self._volumes[1:] and layout.directory_of(entry) in planning.pinned_directories(
+            self._registry, self._volumes
+        ):
+            raise InUse("pinned by a job")
+
+    def _undo(self, snapshot: pb.Snapshot) -> None:
+        """If no file has gone after all, the snapshot goes on being served."""
+        with suppress(OSError, InUse):
+            now = self._registry.get_snapshot(snapshot.id).snapshot
+            deleted = now.state == pb.SNAPSHOT_STATE_DELETED
+            if retirement.is_retired(now) or (
+                deleted and inspection.inspect(self._root, snapshot).problem
+            ):
+                return
+            layout.add_mark(self._root, layout.directory_of(snapshot), layout.COMPLETE)
+            if deleted:
+                self._recover(now)
+
+    def _recover(self, entry: pb.Snapshot) -> pb.Snapshot:
+        try:
+            return self._registry._change_state(
+                "RecoverSnapshot", snapshot_id=entry.id, if_revision=entry.revision
+            )
+        except WrongState as error:
+            raise InUse(str(error)) from None
+
+    def _drop_old_views(self, entry: pb.Snapshot) -> None:
+        """A job that comes now is given the newest view or a later one."""
+        directory = layout.directory_of(entry)
+        if not (old := list(filter(layout.VIEW.fullmatch, self._root.children(directory)))[:-1]):
+            return
+        stored = self._registry.get_snapshot(entry.id, files=True)
+        with suppress(InUse):
+            self._check_unused(entry)
+            if not stored.pinned_by:
+                names = contents.sort(self._root, stored.snapshot).ours
+                self._root.prune(directory, {n for n in names if n.partition("/")[0] in old})

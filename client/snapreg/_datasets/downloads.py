@@ -1,0 +1,98 @@
+"""Copies of snapshots under URLs, in a cache that is just another root."""
+
+import os
+import shutil
+from contextlib import suppress
+from functools import partial
+
+from snapreg._common import values
+from snapreg._datasets import adoption, deleting, planning, retirement, volumes
+from snapreg._datasets.building import Recipe
+from snapreg._datasets.directory import Directory
+from snapreg._datasets.getting import get_all
+from snapreg._datasets.inspection import Condition
+from snapreg._rpc.client import RegistryClient
+from snapreg._rpc.default import default_session
+from snapreg._storage import checksums
+from snapreg._storage.base import Root
+from snapreg._storage.cache import cache_directory
+from snapreg._storage.roots import open_root
+from snapreg._storage.sealing import each
+from snapreg.errors import Damaged, InvalidArgument, TransientError
+from snapreg.v1.resources_pb2 import Snapshot
+
+COPY_LABEL = "copy_of"
+
+_MOST_BYTES = 100 * 10**9
+_DISK_SHARE = 5  # a fifth of the disk, if that is less
+_TRIM_SHARE = 20  # a trim lists the whole cache, so it makes room for a twentieth at a time
+
+_room: dict[str, int] = {}  # what this process may still add to each cache before it trims again
+
+
+def local_copy(directory: Directory) -> Directory | None:
+    """None if the files are local as they are."""
+    snapshot = directory.snapshot
+    if open_root(directory).local_path("") is not None:
+        return None
+    session, root = directory._source or (
+        default_session(),
+        open_root(directory.rsplit("/", snapshot.path.count("/") + 1)[0]),
+    )
+    registry, cache = RegistryClient._on(session), open_root(cache_directory("snapshots"))
+    # A key of its own, or `lookup` would send other machines to this one's cache.
+    key = f"copy-{snapshot.id or snapshot.path}"
+    download = partial(_download, registry, root, snapshot, cache)
+    recipe = Recipe(key, download, labels={COPY_LABEL: snapshot.id})
+    offline = not snapshot.finalized_at
+    return get_all(registry, cache, [recipe], None, "compute" if offline else "raise")[0]
+
+
+def _download(
+    registry: RegistryClient, root: Root, snapshot: Snapshot, cache: Root, into: str
+) -> None:
+    if snapshot.finalized_at:
+        snapshot = registry.get_snapshot(snapshot.id, files=True).snapshot
+        _make_room(registry, cache, snapshot.total_bytes)
+    files = {file.path: file for file in snapshot.files}
+
+    def fetch(name: str) -> str:
+        """Says what is wrong with it, if anything."""
+        file, copy = files[name], f"{into}/{name}"
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        try:
+            root.download(f"{snapshot.path}/{name}", copy)
+        except FileNotFoundError:
+            return f"{name!r} is missing"
+        ours = file.checksum.startswith(checksums.PREFIX)
+        if os.path.getsize(copy) != file.size or (
+            ours and checksums.of_file(copy) != file.checksum
+        ):
+            return f"{name!r} has other contents"
+        return ""
+
+    if problem := next(filter(None, each(fetch, [*files], 8)), None):
+        if snapshot.finalized_at:
+            retirement.report(registry, root, snapshot, Condition(problem=problem, altered=True))
+        raise Damaged(f"{snapshot.uri} is damaged, and the next job builds it again: {problem}")
+
+
+def _make_room(registry: RegistryClient, cache: Root, needed: int) -> None:
+    """Removes the copies that have gone unused the longest. Those in use always stay."""
+    if needed > _room.get(cache.uri, -1):
+        limit = _limit(cache)
+        _room[cache.uri] = room = max(needed, limit // _TRIM_SHARE)
+        with suppress(OSError, TransientError):
+            # Copies made through another registry take up room too.
+            adoption.adopt(registry, cache, volumes.history(cache))
+            deleting.collect(registry, planning.plan(registry, cache, None, max(0, limit - room)))
+    _room[cache.uri] -= needed
+
+
+def _limit(cache: Root) -> int:
+    if given := os.environ.get("SNAPREG_CACHE_SIZE", "").strip():
+        try:
+            return values.size(given)
+        except ValueError as error:
+            raise InvalidArgument(f"SNAPREG_CACHE_SIZE: {error}") from None
+    return min(_MOST_BYTES, shutil.disk_usage(cache.location).total // _DISK_SHARE)
