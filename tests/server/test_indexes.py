@@ -58,6 +58,7 @@ def fill(tx):
     body = snapshots.pack(Snapshot(id="filler", record=done("common"))).hex()
     blob = f"x'{body}'" if tx.dialect.in_process else f"decode('{body}', 'hex')"
     tx.begin()
+    tx.settle()
     tx.connection.execute(
         f"CREATE TEMPORARY TABLE numbers AS WITH RECURSIVE n(i) AS "
         f"(SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {ROWS}) "
@@ -87,10 +88,16 @@ class Measured(Transaction):
         return result
 
     def _execute(self, statement, parameters):
+        self._note(statement, parameters)
+        return super()._execute(statement, parameters)
+
+    def _defer(self, statement, parameters):
+        self._execute(statement, parameters)
+
+    def _note(self, statement, parameters):
         sql, values = rendered(statement, self.dialect.compiler, parameters)
         self.statements.add(sql)
         self.watch(sql, values)
-        return super()._execute(statement, parameters)
 
 
 class OnSqlite(Measured):
@@ -119,8 +126,6 @@ class OnPostgres(Measured):
 
     def __init__(self, dialect):
         super().__init__(dialect)
-        self.connection.prepare_threshold = 0
-        self.connection.prepared_max = 1000
         self.connection.add_notice_handler(self._read_plan)
         for table in metadata.tables:
             self.connection.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = off)")

@@ -71,6 +71,16 @@ def test_the_writer_waits_for_the_disk(database):
     assert run_together(database, settings) == [expected]
 
 
+def test_a_write_that_fails_with_the_commit_fails_alone(database):
+    results = run_together(
+        database,
+        lambda tx: runs.add(tx, ["a"]),
+        lambda tx: tx.write(text("INSERT INTO runs SELECT * FROM runs")),
+    )
+    assert results[0] is None and isinstance(results[1], Exception)
+    assert sql(database, "SELECT id FROM runs") == [("a",)]
+
+
 def test_a_failure_spares_its_neighbours_in_a_group_commit(database):
     moments = {}
 
@@ -93,9 +103,7 @@ def test_a_failure_spares_its_neighbours_in_a_group_commit(database):
         adding("refused after writing", refuse),
         adding("b"),
         adding("bug", lambda tx: 1 / 0),
-        adding(
-            "constraint", lambda tx: tx.connection.execute("INSERT INTO runs SELECT * FROM runs")
-        ),
+        adding("constraint", lambda tx: tx.write(text("INSERT INTO runs SELECT * FROM runs"))),
         adding("c"),
     )
     assert [result for result in results if isinstance(result, str)] == ["a", "b", "c"]
@@ -105,6 +113,17 @@ def test_a_failure_spares_its_neighbours_in_a_group_commit(database):
     assert moments["a"] is moments["c"], "they must have shared a transaction"
     assert sql(database, "SELECT id FROM runs ORDER BY id") == [("a",), ("b",), ("c",)]
     assert sql(database, "SELECT hits FROM volumes") == [(3,)]
+
+
+def test_a_failed_write_is_not_blamed_on_the_read_that_it_travelled_with(database):
+    first, failed, reader = run_together(
+        database,
+        lambda tx: runs.add(tx, ["a"]),
+        lambda tx: tx.write(text("INSERT INTO runs SELECT * FROM runs")),
+        lambda tx: runs.get(tx, "a").id,
+    )
+    assert (first, reader) == (None, "a")
+    assert type(failed).__name__ in ("IntegrityError", "UniqueViolation")
 
 
 def test_a_list_may_be_given_to_a_statement(database):

@@ -2,6 +2,7 @@
 
 import secrets
 from collections import Counter
+from operator import attrgetter
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -177,12 +178,11 @@ def _given_size(snapshot: Snapshot) -> int:
 
 def _measure(snapshot: Snapshot, index: int | None = None) -> None:
     """Counts its files, and refuses it if the rest is too large to list."""
-    size = snapshot.ByteSize()
     if files := snapshot.files:
-        size -= Snapshot(files=files).ByteSize()
         snapshot.file_count = len(files)
-        snapshot.total_bytes = sum(file.size for file in files)
-    if size > limits.SNAPSHOT_BYTES and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
+        snapshot.total_bytes = sum(map(attrgetter("size"), files))
+    may_be_over = files or snapshot.ByteSize() > limits.SNAPSHOT_BYTES
+    if may_be_over and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
         raise oversized("the snapshot" if index is None else f"snapshots[{index}]", size)
 
 

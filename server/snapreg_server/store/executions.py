@@ -80,4 +80,4 @@ def unrenewed(db: Session, before: int) -> list[Lease]:
 
 
 def forget_ended(tx: Transaction, before: int) -> int:
-    return tx.write(_FORGET, before=before)
+    return tx.write_counting(_FORGET, before=before)

@@ -42,7 +42,7 @@ def forget_events(tx: Transaction, before: int) -> int:
         if at >= before:
             break
         last = tx.status.forgotten_revision = revision
-    return tx.write(_FORGET_EVENTS, revision=last) if last else 0
+    return tx.write_counting(_FORGET_EVENTS, revision=last) if last else 0
 
 
 def answer_to(db: Session, request_id: str) -> Row | None:
@@ -55,4 +55,4 @@ def add_answer(tx: Transaction, request_id: str, fingerprint: bytes, body: bytes
 
 
 def forget_answers(tx: Transaction, before: int) -> int:
-    return tx.write(_FORGET_ANSWERS, before=before)
+    return tx.write_counting(_FORGET_ANSWERS, before=before)

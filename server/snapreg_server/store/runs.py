@@ -98,4 +98,4 @@ def set_timeline(tx: Transaction, run_id: str, samples: Sequence[SnapShot]) -> N
 
 
 def forget_timelines(tx: Transaction, before: int) -> int:
-    return tx.write(_FORGET_TIMELINES, before=before)
+    return tx.write_counting(_FORGET_TIMELINES, before=before)

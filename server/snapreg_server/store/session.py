@@ -1,6 +1,6 @@
 """Runs Core statements on one connection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from functools import lru_cache
 from typing import Any
@@ -54,9 +54,6 @@ class Session:
     def _execute(self, statement: ClauseElement, parameters: Mapping[str, object]) -> Any:
         sql, values = rendered(statement, self.dialect.compiler, parameters)
         return self.dialect.execute(self.connection, sql, values)
-
-    def _execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
-        self.connection.cursor().executemany(_compiled(statement, self.dialect.compiler)[0], rows)
 
 
 @lru_cache(maxsize=1024)

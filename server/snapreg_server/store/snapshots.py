@@ -158,8 +158,13 @@ def save(tx: Transaction, snapshot: Snapshot) -> None:
 
 
 def _move_files(tx: Transaction, snapshot: Snapshot) -> None:
-    body = Snapshot(files=snapshot.files).SerializeToString()
-    tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=body)
+    listed = Snapshot()
+    listed.CopyFrom(snapshot)  # many times faster than copying the files alone
+    for field, _ in listed.ListFields():
+        if field.number != Snapshot.FILES_FIELD_NUMBER:
+            listed.ClearField(field.name)  # type: ignore[arg-type]
+    listed.DiscardUnknownFields()
+    tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=listed.SerializeToString())
     snapshot.ClearField("files")
 
 

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from sqlalchemy import ClauseElement, Table, bindparam, insert, update
+from sqlalchemy import ClauseElement, Table, bindparam, text, update
 
 from snapreg_server.store import status
 from snapreg_server.store.dialects import Dialect, Row
-from snapreg_server.store.session import SECOND, Clock, Session
+from snapreg_server.store.session import SECOND, Clock, Session, rendered
 from snapreg_server.store.tables import IS_OPEN, executions, volumes
 
 log = logging.getLogger("snapreg.server")
@@ -18,11 +18,10 @@ _REWIND_LEASES = (
     .values(renewed_at=bindparam("now"))
 )
 _TOTALS = [column for column in volumes.c if column is not volumes.c.volume]
-_NEW_TOTALS = insert(volumes)
-_ADD_TOTALS = (
-    update(volumes)
-    .where(volumes.c.volume == bindparam("volume"))
-    .values({column: column + bindparam(column.name) for column in _TOTALS})
+_ADD_TOTALS = text(
+    f"INSERT INTO volumes VALUES ({', '.join(f':{c.name}' for c in volumes.c)}) "
+    "ON CONFLICT (volume) DO UPDATE SET "
+    + ", ".join(f"{c.name} = volumes.{c.name} + excluded.{c.name}" for c in _TOTALS)
 )
 
 
@@ -38,7 +37,7 @@ class Transaction(Session):
         self._totals: dict[str, dict[str, float]] = {}
 
     def begin(self) -> None:
-        self.connection.execute(self.dialect.begin)
+        self.dialect.defer(self.connection, self.dialect.begin, {})
         self.status = status.read(self, lock=True)
         self.writes = 0
         if self.status.step:
@@ -57,18 +56,20 @@ class Transaction(Session):
         self.status.resumed_at = self.status.now
         self.write(_REWIND_LEASES, now=self.status.now)
 
-    def write(self, statement: ClauseElement, **parameters: object) -> int:
+    def write(self, statement: ClauseElement, **parameters: object) -> None:
+        """It may travel with a later statement, and its error then comes from that one."""
+        self.writes += 1
+        self._defer(statement, parameters)
+
+    def write_counting(self, statement: ClauseElement, **parameters: object) -> int:
         """Returns how many rows it changed."""
         self.writes += 1
         count: int = self._execute(statement, parameters).rowcount
         return count
 
     def write_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
-        if len(rows) == 1:
-            self.write(statement, **rows[0])
-        elif rows:
-            self.writes += 1
-            self._execute_many(statement, rows)
+        for row in rows:
+            self.write(statement, **row)
 
     def append(self, table: Table, rows: Sequence[Row]) -> None:
         """Inserts rows that give each of the table's columns, in order."""
@@ -101,14 +102,20 @@ class Transaction(Session):
         if not self.writes:
             return
         for volume, totals in self._totals.items():
-            if not self.write(_ADD_TOTALS, volume=volume, **totals):
-                self.write(_NEW_TOTALS, volume=volume, **totals)
+            self.write(_ADD_TOTALS, volume=volume, **totals)
         self.write(status.SAVE, **vars(self.status))
         if self.status.revision > self._first_revision:
             self.dialect.announce(self.connection, self.status.revision)
 
+    def settle(self) -> None:
+        """Runs the writes so far, so that any error of theirs comes now."""
+        self.dialect.settle(self.connection)
+
     def commit(self) -> None:
-        self.connection.commit()
+        self.dialect.commit(self.connection)
 
     def rollback(self) -> None:
-        self.connection.rollback()
+        self.dialect.rollback(self.connection)
+
+    def _defer(self, statement: ClauseElement, parameters: Mapping[str, object]) -> None:
+        self.dialect.defer(self.connection, *rendered(statement, self.dialect.compiler, parameters))

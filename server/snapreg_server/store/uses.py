@@ -72,9 +72,8 @@ def pinned_by(db: Session, snapshot: Snapshot) -> list[Lease]:
 
 
 def add_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
-    now = tx.status.now
-    if tx.write(_ADD_READER, snapshot=snapshot.created_at, run_id=run_id, first_read_at=now):
-        search.index_reader(tx, snapshot, run_id)
+    tx.write(_ADD_READER, snapshot=snapshot.created_at, run_id=run_id, first_read_at=tx.status.now)
+    search.index_reader(tx, snapshot, run_id)
 
 
 def readers_of(db: Session, snapshot: Snapshot) -> list[Reader]:

@@ -117,26 +117,37 @@ class Writer:
 
     def _apply_and_commit(self, batch: list[_Job]) -> Transaction:
         tx = self._apply(batch)
-        tx.commit()
+        try:
+            tx.commit()
+        except self._dialect.outages:
+            raise
+        except Exception:  # of a write that travelled with the commit
+            tx.rollback()
+            self._apply(batch, one_by_one=True).commit()
         return tx
 
-    def _apply(self, batch: list[_Job]) -> Transaction:
+    def _apply(self, batch: list[_Job], *, one_by_one: bool = False) -> Transaction:
+        """Only when each job's writes are run `one_by_one` is it known whose an error is."""
         tx = self._tx = self._tx or Transaction(self._dialect, self._clock)
         tx.begin()
-        while spoiler := self._try_all(tx, batch):
+        while spoiler := self._try_all(tx, batch, one_by_one):
             # Rules refuse before they write, so this is rare and cheaper than savepoints.
             tx.rollback()
             tx.begin()
-            batch = [job for job in batch if job is not spoiler]
+            if one_by_one:
+                batch = [job for job in batch if job is not spoiler]
+            one_by_one = True
         tx.flush()
         return tx
 
-    def _try_all(self, tx: Transaction, batch: list[_Job]) -> _Job | None:
+    def _try_all(self, tx: Transaction, batch: list[_Job], one_by_one: bool) -> _Job | None:
         """Returns the first job whose failure leaves the transaction unfit to commit."""
         for job in batch:
             writes = tx.writes
             try:
                 job.result, job.error = job.mutation(tx), None
+                if one_by_one:
+                    tx.settle()
             except self._dialect.outages:
                 raise
             except Exception as error:

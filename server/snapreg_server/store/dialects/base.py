@@ -15,10 +15,9 @@ APPLICATION_ID = int.from_bytes(b"SNAP", "big")
 
 
 @cache
-def insert_of(table: Table, mark: str, count: int = 1) -> str:
-    """One statement for `count` whole rows, with `mark` in place of each value."""
-    row = f"({', '.join([mark] * len(table.c))})"
-    return f"INSERT INTO {heading(table)} VALUES {', '.join([row] * count)}"
+def insert_of(table: Table, mark: str) -> str:
+    """The statement for one whole row, with `mark` in place of each value."""
+    return f"INSERT INTO {heading(table)} VALUES ({', '.join([mark] * len(table.c))})"
 
 
 def heading(table: Table) -> str:
@@ -49,6 +48,19 @@ class Dialect(ABC):
     @abstractmethod
     def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
         """Returns the cursor."""
+
+    def defer(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> None:
+        """Runs a statement, at the latest with the next one. An error may only come then."""
+        self.execute(connection, sql, parameters)
+
+    def settle(self, connection: Connection) -> None:  # noqa: B027
+        """Runs what is deferred."""
+
+    def commit(self, connection: Connection) -> None:
+        connection.commit()
+
+    def rollback(self, connection: Connection) -> None:
+        connection.rollback()
 
     @abstractmethod
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:

@@ -1,8 +1,7 @@
 """PostgreSQL: one database, shared by any number of replicas."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Table
 from sqlalchemy.dialects.postgresql import psycopg as postgresql
@@ -17,7 +16,10 @@ from snapreg_server.store.dialects.base import (
     insert_of,
 )
 
-_WORTH_COPYING = 8  # rows; COPY takes a second round trip
+if TYPE_CHECKING:
+    from snapreg_server.store.dialects.pipeline import Pipeline
+
+_WORTH_COPYING = 32  # rows; COPY takes round trips of its own
 
 
 class Postgres(Dialect):
@@ -42,6 +44,7 @@ class Postgres(Dialect):
     )
     _SETTINGS = """
         SET synchronous_commit = on;
+        SET default_transaction_isolation = 'read committed';
         SET idle_in_transaction_session_timeout = {frozen};
         SET lock_timeout = {waited};
         -- Every statement is written for an index, whatever a young table's statistics say.
@@ -83,7 +86,13 @@ class Postgres(Dialect):
         return self.url.set(drivername="postgresql", query={}).render_as_string()
 
     def connect(self, *, writer: bool) -> Connection:
-        connection = self._psycopg.connect(autocommit=True, **self._options)
+        from snapreg_server.store.dialects.pipeline import Pipeline  # it imports psycopg
+
+        # The pipeline prepares statements, and psycopg would drop them along with its own.
+        connection: Any = self._psycopg.connect(
+            autocommit=True, prepare_threshold=None, **self._options
+        )
+        connection.snapreg_pipeline = Pipeline(connection)
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise SetupError(
@@ -98,13 +107,27 @@ class Postgres(Dialect):
         return list(values)
 
     def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
-        return connection.execute(sql, parameters, binary=True)  # or bodies come back in hex
+        self.defer(connection, sql, parameters)
+        return _pipeline(connection).run()
+
+    def defer(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> None:
+        _pipeline(connection).queue(sql, parameters)
+
+    def settle(self, connection: Connection) -> None:
+        _pipeline(connection).run()
+
+    def commit(self, connection: Connection) -> None:
+        self.execute(connection, "COMMIT", {})
+
+    def rollback(self, connection: Connection) -> None:
+        _pipeline(connection).roll_back(connection)
 
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         if len(rows) < _WORTH_COPYING:
-            sql = insert_of(table, "%s", len(rows))
-            connection.execute(sql, [*chain.from_iterable(rows)])
+            for row in rows:
+                _pipeline(connection).queue(insert_of(table, "%s"), row)
             return
+        self.settle(connection)
         with connection.cursor().copy(f"COPY {heading(table)} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
@@ -113,7 +136,7 @@ class Postgres(Dialect):
         connection.execute(self._EVICT, [self.FROZEN_MS])
 
     def announce(self, connection: Connection, revision: int) -> None:
-        connection.execute("SELECT pg_notify('snapreg', %s)", [str(revision)])
+        _pipeline(connection).queue("SELECT pg_notify('snapreg', %s)", [str(revision)])
 
     def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
         with self.connect(writer=False) as connection:
@@ -121,3 +144,8 @@ class Postgres(Dialect):
             while not stopped():
                 for notice in connection.notifies(timeout=0.2, stop_after=1):
                     heard(int(notice.payload))
+
+
+def _pipeline(connection: Connection) -> "Pipeline":
+    pipeline: Pipeline = connection.snapreg_pipeline
+    return pipeline
