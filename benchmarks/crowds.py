@@ -47,24 +47,32 @@ async def wake(address, count, rounds):
 
 
 def hold_leases(address):
-    """Each execution has a connection and a claim. Returns lost claims and heartbeat latencies."""
+    """Each execution has a connection, a stream and a claim. Gives lost claims and latencies."""
     latencies, lost = [], []
 
     async def job(number):
         await asyncio.sleep(random.uniform(0, LEASE / 3))
         own = [("grpc.use_local_subchannel_pool", 1)]
         async with grpc.aio.insecure_channel(address, own) as channel:
-            stub, name = RegistryServiceStub(channel), f"held{number}"
-            await stub.StartExecution(rpc.StartExecutionRequest(execution_id=name, run_id=name))
-            claim = rpc.ClaimSnapshotRequest(execution_id=name, claim_id=name, graph_hash=name)
-            await stub.ClaimSnapshot(claim)
+            name = f"held{number}"
+            stream = RegistryServiceStub(channel).Exchange(metadata=[("snapreg-process", name)])
+
+            async def call(method, **fields):
+                request = getattr(rpc, f"{method}Request")(execution_id=name, **fields)
+                wrapped = rpc.ExchangeRequest(method=method, request=request.SerializeToString())
+                await stream.write(wrapped)
+                answer = await stream.read()
+                assert not answer.reason, answer
+                return getattr(rpc, f"{method}Response").FromString(answer.response)
+
+            await call("StartExecution", run_id=name)
+            await call("ClaimSnapshot", claim_id=name, graph_hash=name)
             for beat in range(LOAD_SECONDS * 3 // LEASE + 1):
                 await asyncio.sleep(LEASE / 3)
                 held = [{"claim_id": name, "progress": {"elements": beat}}]
                 started = time.perf_counter()
-                answer = await stub.Heartbeat(rpc.HeartbeatRequest(execution_id=name, held=held))
+                lost.extend((await call("Heartbeat", held=held)).lost_claim_ids)
                 latencies.append(time.perf_counter() - started)
-                lost.extend(answer.lost_claim_ids)
 
     async def everyone():
         await asyncio.gather(*map(job, range(EXECUTIONS)))
@@ -97,12 +105,13 @@ def main(directory, wanted):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     table("Many jobs", "Case", "Result")
-    with ServerProcess(directory / "snapreg.db") as server:
+    with ServerProcess(directory / "waiters.db") as server:
         for count, rounds in ((1, 21), (1000, 5)):
             seconds = uvloop.run(wake(server.address, count, rounds))
             row(f"Finalize to the last answer, {count:,} waiting", duration(seconds))
-        if wanted == ["waiters"]:
-            return
+    if wanted == ["waiters"]:
+        return
+    with ServerProcess(directory / "snapreg.db") as server:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             holders = pool.submit(hold_leases, server.address)
             time.sleep(LEASE / 3 + 5)
@@ -114,4 +123,4 @@ def main(directory, wanted):
         )
         row("Their heartbeats: median", duration(statistics.median(latencies)))
         row("Their heartbeats: slowest", duration(max(latencies)))
-        row("Server memory, with a connection for each", megabytes(memory))
+        row("Server memory, with a connection and a stream for each", megabytes(memory))

@@ -3,11 +3,12 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 import snapreg
+from snapreg._datasets import getting
 from snapreg_server.rpc.service import Service
 from snapreg_server.testing import Server
 from tests.faults.proxy import Proxy
@@ -172,6 +173,26 @@ def test_a_build_that_always_raises_is_run_three_times(server, registry):
     assert len(told) == 17 and told[0].count("KeyError: 'tokens'") == 3
     assert len(list(registry.list_snapshots())) == 3
     assert registry.claim("h").granted
+
+
+def test_failures_count_while_a_job_waits_for_another_key(server, registry, tmp_path, monkeypatch):
+    def fail():
+        with suppress(KeyError), claim:
+            raise KeyError("tokens")
+
+    registry.materialize("first", tmp_path, lambda directory: None)
+    volume = registry.lookup("first").volume
+    slow, claim = (registry.claim(key, volume=volume) for key in ("slow", "h"))
+    monkeypatch.setattr(getting, "_POLL_SECONDS", 600)
+    builds = dict.fromkeys(["slow", "h"], lambda directory: None)
+    waiting = in_background(server.client().materialize_many, builds, tmp_path)
+    eventually(server.running.registry.signals.waiters)
+    for _ in range(2):
+        fail()
+        claim = registry.claim("h", volume=volume)
+    fail()
+    slow.abort()
+    assert isinstance(waiting.exception(60), snapreg.BuildFailed)
 
 
 def test_interrupted_builds_do_not_count_as_failures(server, registry):

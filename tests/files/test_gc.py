@@ -76,6 +76,14 @@ def test_unused_for_counts_from_the_last_use(server, registry, tmp_path):
     assert outcomes(gc(registry, tmp_path, unused_for=timedelta())) == {"a": "deleted"}
 
 
+def test_unused_for_goes_by_the_registrys_clock(server, registry, tmp_path):
+    server.advance(-7200)
+    make(server, tmp_path, "a")
+    assert outcomes(gc(registry, tmp_path, unused_for=timedelta(hours=1))) == {"a": "kept"}
+    server.advance(3700)
+    assert outcomes(gc(registry, tmp_path, unused_for=timedelta(hours=1))) == {"a": "deleted"}
+
+
 def test_use_after_the_plan_spares_a_snapshot(server, registry, tmp_path):
     make(server, tmp_path, "pinned"), make(server, tmp_path, "used")
     plan = collection.plan(registry, tmp_path, **EVERYTHING)

@@ -1,6 +1,5 @@
 """Chooses healthy snapshots to delete by age and size, and keeps what a kept one needs."""
 
-import time
 from collections import defaultdict
 from datetime import timedelta
 
@@ -8,6 +7,7 @@ from snapreg._common import display
 from snapreg._datasets.findings import Finding
 from snapreg._rpc.client import RegistryClient
 from snapreg.v1 import resources_pb2 as pb
+from snapreg.v1.registry_pb2 import GetTimeRequest
 
 HEALTHY = ("kept", "recover")
 
@@ -37,7 +37,8 @@ def apply(
                     pending.append(made.id)
         return None
 
-    now = time.time_ns() // 1000
+    # By the clock that set `used_at`, which may differ from this machine's.
+    now = registry._run(registry._session.call("GetTime", GetTimeRequest())).now
     total = sum(f.bytes for f in findings if f.outcome in (*HEALTHY, "spared"))
     last_uses = _last_uses(snapshots)
     healthy = {snapshot_id for snapshot_id, f in outcomes.items() if f.outcome in HEALTHY}

@@ -117,6 +117,7 @@ class _Getter:
         self._offline = False
         self._outage_timeout = registry._session.settings.timeout
         self._taken_over: set[str] = set()
+        self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
         self.display = progress.Display()
         self.found: dict[str, Directory] = {}
 
@@ -149,6 +150,8 @@ class _Getter:
                 if self._recover(claim):
                     continue
             except Busy as busy:
+                if busy.holder:
+                    self._waiting_since.setdefault(graph_hash, busy.holder.created_at)
                 return busy
             except Unavailable as error:
                 self._go_offline(error)
@@ -168,6 +171,7 @@ class _Getter:
             labels=recipe.labels,
             ingredients=getattr(recipe.key, "ingredients", None),
             include_files=True,
+            waiting_since=self._waiting_since.get(graph_hash, 0),
         )
         registry, started = self._registry, time.monotonic()
         outage_timeout = min(

@@ -6,7 +6,7 @@ from collections import deque
 from snapreg.errors import Overloaded
 
 LARGE_BYTES = 2**18  # smaller answers are bounded by the number of calls in hand
-MAX_BYTES = 32 * 2**20
+MAX_BYTES = 16 * 2**20
 
 
 class Outbox:

@@ -61,7 +61,8 @@ class Sqlite(Dialect):
         return _connect(f"{self.path.as_uri()}?immutable=1")
 
     def values(self, values: Sequence[str]) -> object:
-        return json.dumps([*dict.fromkeys(values)])  # a repeat would repeat its rows
+        # A repeat would repeat its rows, and SQLite 3.26 misreads an escaped emoji.
+        return json.dumps([*dict.fromkeys(values)], ensure_ascii=False)
 
     def execute(self, connection: Connection, sql: str, parameters: Mapping[str, object]) -> Any:
         try:
