@@ -112,7 +112,7 @@ def measure(dataset, directory, registry):
     for _ in range(ROUNDS):
         for way, snapshot in ways.items():
             for work in ("first", "reuse", "read"):
-                private._trace_once.cache_clear()  # as in a new job
+                private._trace.cache_clear()  # as in a new job
                 started = time.perf_counter()
                 if work != "read":
                     opened = snapshot(directory / way)

@@ -4,7 +4,14 @@ import random
 
 import tensorflow as tf
 
+from snapreg._storage.roots import open_root
+from snapreg.tf import _blocks as blocks
+
 Dataset = tf.data.Dataset
+
+
+def read_blocks(directories, *arguments):
+    return blocks.read([open_root(directory) for directory in directories], *arguments)
 
 
 def elements(dataset):

@@ -19,6 +19,7 @@ import psutil
 from snapreg.errors import Damaged, Unstorable
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _private as private
+from tests.tf.pipelines import read_blocks
 
 Dataset = tf.data.Dataset
 Pair = collections.namedtuple("Pair", ["right", "left"])
@@ -105,7 +106,7 @@ def test_round_trip(case, tmp_path):
     dataset = CASES[case]()
     expected = elements(dataset)
     written = blocks.write(dataset, str(tmp_path))
-    result = blocks.read([str(tmp_path)])
+    result = read_blocks([str(tmp_path)])
     assert plain(result.element_spec) == plain(dataset.element_spec)
     assert written.num_elements == result.cardinality() == len(expected)
     assert elements(result) == expected
@@ -114,7 +115,7 @@ def test_round_trip(case, tmp_path):
 def test_given_spec_keeps_its_classes(tmp_path):
     dataset = Dataset.range(2).map(lambda i: collections.OrderedDict(z=Pair(i, "a"), a=i))
     blocks.write(dataset, str(tmp_path))
-    element = next(iter(blocks.read([str(tmp_path)], dataset.element_spec)))
+    element = next(iter(read_blocks([str(tmp_path)], dataset.element_spec)))
     assert type(element) is collections.OrderedDict
     assert type(element["z"]) is Pair
     assert plain(element) == plain(next(iter(dataset)))
@@ -124,7 +125,7 @@ def test_given_spec_keeps_its_classes(tmp_path):
 def test_composites_can_be_batched_afterwards(case, tmp_path):
     dataset = CASES[case]()
     blocks.write(dataset, str(tmp_path))
-    assert elements(blocks.read([str(tmp_path)]).batch(2)) == elements(dataset.batch(2))
+    assert elements(read_blocks([str(tmp_path)]).batch(2)) == elements(dataset.batch(2))
 
 
 @pytest.mark.parametrize("shape", [[50_000_000], [None]])
@@ -134,7 +135,7 @@ def test_50_mb_elements(shape, tmp_path):
         lambda: (values, values[::-1]), output_signature=tf.TensorSpec(shape, tf.uint8)
     )
     blocks.write(dataset, str(tmp_path))
-    first, second = blocks.read([str(tmp_path)]).as_numpy_iterator()
+    first, second = read_blocks([str(tmp_path)]).as_numpy_iterator()
     assert np.array_equal(first, values)
     assert np.array_equal(second, values[::-1])
 
@@ -151,7 +152,7 @@ def test_memory_is_bounded_when_huge_elements_follow_tiny_ones(tmp_path):
         resident.append(process.memory_info().rss)
 
     blocks.write(dataset, str(tmp_path), progress=progress)
-    for _ in blocks.read([str(tmp_path)]).skip(3000):
+    for _ in read_blocks([str(tmp_path)]).skip(3000):
         resident.append(process.memory_info().rss)
     for file in tmp_path.iterdir():
         file.unlink()
@@ -166,16 +167,16 @@ def test_parts_are_read_in_list_order(tmp_path):
     for part, directory, compression in zip(parts, directories, ["gzip", None, None], strict=True):
         directory.mkdir()
         blocks.write(part, str(directory), compression=compression)
-    result = blocks.read([str(directories[0]), str(directories[1]), f"file://{directories[2]}"])
+    result = read_blocks([str(directories[0]), str(directories[1]), f"file://{directories[2]}"])
     assert list(result.as_numpy_iterator()) == [*range(10, 700), *range(10)]
-    many = blocks.read([str(directories[2])] * 1000)
+    many = read_blocks([str(directories[2])] * 1000)
     assert next(many.batch(20_000).as_numpy_iterator()).tolist() == [*range(10)] * 1000
 
 
 def test_another_spec_is_refused(tmp_path):
     blocks.write(Dataset.range(3), str(tmp_path))
     with pytest.raises(ValueError, match="holds elements of"):
-        blocks.read([str(tmp_path)], tf.TensorSpec([], tf.int32))
+        read_blocks([str(tmp_path)], tf.TensorSpec([], tf.int32))
 
 
 def test_digest_depends_on_the_elements_alone(tmp_path_factory):
@@ -268,7 +269,7 @@ def test_an_error_at_the_last_element_is_not_the_end(step, error, tmp_path):
     with pytest.raises(tf.errors.OpError, match="broken"):
         blocks.write(dataset, str(tmp_path))
     with pytest.raises(Damaged, match="missing"):
-        blocks.read([str(tmp_path)])
+        read_blocks([str(tmp_path)])
 
 
 def test_an_input_shorter_than_it_claims_is_refused(tmp_path):

@@ -18,6 +18,7 @@ from snapreg.errors import Damaged, Error
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import graph_hash
 from snapreg.tf._blocks import writer
+from tests.tf.pipelines import read_blocks
 
 Dataset = tf.data.Dataset
 COUNT = 6 * 512  # three files of two blocks
@@ -28,12 +29,16 @@ NUMBERS = list(range(COUNT))
 def store(request, tmp_path, monkeypatch):
     """A function that writes a dataset to a new directory, in small files."""
     monkeypatch.setattr(writer, "_FILE_BYTES", 8000)
+    monkeypatch.setattr(writer, "_COMPRESSED_FILE_BYTES", 8000)
     root = request.getfixturevalue("s3_bucket") if request.param == "s3" else str(tmp_path)
 
     def write(dataset, **options):
         name = uuid.uuid4().hex
         (tmp_path / name).mkdir()
-        blocks.write(dataset, f"{root}/{name}", **options)
+        blocks.write(dataset, str(tmp_path / name), **options)
+        if request.param == "s3":
+            for file in (tmp_path / name).iterdir():
+                put(f"{root}/{name}/{file.name}", file.read_bytes())
         return f"{root}/{name}"
 
     return write
@@ -45,7 +50,7 @@ def get(location):
 
 
 def put(location, content):
-    filesystem, path = fsspec.url_to_fs(location)
+    filesystem, path = fsspec.core.url_to_fs(location)
     if content is None:
         filesystem.rm_file(path)
     else:
@@ -96,7 +101,7 @@ def assert_raises_after_only_right_data(dataset, what):
 @pytest.mark.parametrize("name", ["00001.tfrecord", "00002.tfrecord"])
 def test_damage_after_opening_raises(store, name):
     directory, other = store(Dataset.range(COUNT)), store(Dataset.range(1, COUNT + 1))
-    dataset = blocks.read([directory])
+    dataset = read_blocks([directory])
     assert flat(dataset.batch(512)) == NUMBERS
     location = f"{directory}/{name}"
     versions = damaged_versions(
@@ -107,24 +112,24 @@ def test_damage_after_opening_raises(store, name):
         assert_raises_after_only_right_data(dataset, what)
 
 
-def test_the_error_for_a_flipped_bit_names_the_file_and_the_remedy(store):
+def test_the_error_for_a_wrong_block_names_the_file_and_the_remedy(store):
     directory = store(Dataset.range(COUNT))
     location = f"{directory}/00001.tfrecord"
-    put(location, flip(get(location), 1000))
+    put(location, get(f"{directory}/00000.tfrecord"))
     with pytest.raises(tf.errors.OpError, match=r"verify ROOT --deep.*00001\.tfrecord"):
-        flat(blocks.read([directory]).batch(512))
+        flat(read_blocks([directory]).batch(512))
 
 
 def test_tuning_after_a_snapshot_does_not_change_the_hash(tmp_path):
     blocks.write(Dataset.range(10), str(tmp_path))
-    dataset = blocks.read([str(tmp_path)])
+    dataset = read_blocks([str(tmp_path)])
     tuned = dataset.map(tf.square, num_parallel_calls=2).prefetch(4)
     assert graph_hash(tuned) == graph_hash(dataset.map(tf.square))
 
 
 def test_damage_to_a_compressed_file_raises(store):
     directory = store(Dataset.range(COUNT), compression="gzip")
-    dataset = blocks.read([directory])
+    dataset = read_blocks([directory])
     assert flat(dataset.batch(512)) == NUMBERS
     location = f"{directory}/00002.tfrecord"
     content = get(location)
@@ -135,7 +140,7 @@ def test_damage_to_a_compressed_file_raises(store):
 
 def test_truncation_of_the_open_file_raises(tmp_path):
     blocks.write(Dataset.range(512 * 400), str(tmp_path))
-    batches = iter(blocks.read([str(tmp_path)]).batch(512))
+    batches = iter(read_blocks([str(tmp_path)]).batch(512))
     next(batches)
     path = tmp_path / "00000.tfrecord"
     with path.open("r+b") as file:
@@ -144,10 +149,9 @@ def test_truncation_of_the_open_file_raises(tmp_path):
         list(batches)
 
 
-def test_an_iterator_can_be_collected_on_the_io_thread(s3_bucket, monkeypatch):
-    monkeypatch.setattr(writer, "_FILE_BYTES", 1)
-    blocks.write(Dataset.range(COUNT), f"{s3_bucket}/collected")
-    iterators = [iter(blocks.read([f"{s3_bucket}/collected"]))]
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_an_iterator_can_be_collected_on_the_io_thread(store):
+    iterators = [iter(read_blocks([store(Dataset.range(8 * COUNT))]))]
     next(iterators[0])  # the files after the first are now being fetched
     collected = threading.Event()
     fsspec.asyn.get_loop().call_soon_threadsafe(lambda: (iterators.clear(), collected.set()))
@@ -163,7 +167,7 @@ def test_a_damaged_manifest_is_refused(store):
     for version in (None, b"", b"[]", b"\xff", content[:-9], shorter, newer_by_accident):
         put(location, version)
         with pytest.raises(Damaged, match=r"blocks\.json"):
-            blocks.read([directory])
+            read_blocks([directory])
 
 
 def test_a_newer_format_is_refused_but_not_called_damaged(tmp_path):
@@ -171,20 +175,20 @@ def test_a_newer_format_is_refused_but_not_called_damaged(tmp_path):
     checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
     (tmp_path / "blocks.json").write_text(json.dumps({**fields, "checksum": checksum}))
     with pytest.raises(Error, match=r"snapreg-blocks/2.*Upgrade") as raised:
-        blocks.read([str(tmp_path)])
+        read_blocks([str(tmp_path)])
     assert not isinstance(raised.value, Damaged)
 
 
 def test_varying_elements_and_empty_parts(store):
     rows = [[b"a\0", b""], [], [b"\0" * 20_000]] * 3
     dataset = Dataset.from_tensor_slices(tf.ragged.constant(rows))
-    result = blocks.read([store(dataset.take(0)), store(dataset), store(dataset.take(1))])
+    result = read_blocks([store(dataset.take(0)), store(dataset), store(dataset.take(1))])
     assert [row.numpy().tolist() for row in result] == [*rows, rows[0]]
 
 
 @pytest.mark.parametrize("count", [10, COUNT])  # fewer files than workers, and as many
 def test_workers_get_disjoint_and_complete_data(store, count):
-    dataset = blocks.read([store(Dataset.range(count))])
+    dataset = read_blocks([store(Dataset.range(count))])
     for index in range(3):
         assert flat(dataset.shard(3, index).batch(512)) == NUMBERS[index:count:3]
 

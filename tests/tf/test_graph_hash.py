@@ -12,7 +12,6 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 from snapreg.errors import InputsChanged, Unhashable
-from snapreg.tf import _blocks as blocks
 from snapreg.tf._hashing import HashedPipeline, graph_hash, var_len_features
 from tests.tf import hash_pairs as pairs
 from tests.tf.hash_pairs import numbers, spread, text, words
@@ -284,19 +283,6 @@ def test_an_iterator_that_a_lost_build_has_read_is_not_written_short():
     assert next(iter(pipeline.first_pass())) == b"a"
     with pytest.raises(InputsChanged, match="used up an iterator"):
         pipeline.first_pass()
-
-
-@pytest.mark.parametrize("compression", [None, "gzip"])
-def test_a_dataset_read_from_blocks_needs_no_arguments(compression):
-    os.mkdir("blocks")
-    blocks.write(random_pipeline(1), "blocks", compression=compression)
-    key = graph_hash(blocks.read(["blocks"]))
-    assert key == graph_hash(blocks.read(["blocks"]))
-    for path in Path("blocks").iterdir():
-        pairs.stamp(path, 0)
-    assert key == graph_hash(blocks.read(["blocks"]))
-    max(Path("blocks").glob("*.tfrecord*")).write_bytes(b"other")
-    assert key != graph_hash(blocks.read(["blocks"]))
 
 
 def test_a_deep_pipeline():

@@ -174,6 +174,41 @@ def test_tuning_and_partial_reads_cost_no_rebuild(registry, snapshot):
     assert len(list(registry.list_snapshots())) == 1
 
 
+def test_keras_s_images_keep_their_class_names_and_share_a_key_when_in_one_order(
+    snapshot, tmp_path
+):
+    for n in range(6):
+        image = tf.io.encode_png(tf.fill([2, 2, 3], tf.constant(n, tf.uint8)))
+        tf.io.write_file(str(tmp_path / "images" / ["cat", "dog"][n % 2] / f"{n}.png"), image)
+
+    def images(global_seed, shuffle):
+        tf.keras.utils.set_random_seed(global_seed)
+        try:
+            return tf.keras.utils.image_dataset_from_directory(
+                tmp_path / "images", image_size=(2, 2), seed=123, shuffle=shuffle
+            )
+        finally:
+            tf.random.set_seed(None)
+
+    stored = snapshot(images(1, True))
+    assert (stored.class_names, len(stored.file_paths)) == (["cat", "dog"], 6)
+    for shuffle in (False, True):  # TensorFlow mixes the global seed into the shuffle's own
+        same_key = snapreg.tf.graph_hash(images(1, shuffle)) == snapreg.tf.graph_hash(
+            images(2, shuffle)
+        )
+        same_data = elements(images(1, shuffle)) == elements(images(2, shuffle))
+        assert same_key == same_data == (not shuffle)
+
+
+def test_a_snapshot_of_a_snapshot_needs_no_arguments_and_follows_its_data(registry, root, snapshot):
+    def doubled(numbers):
+        first = snapreg.tf.snapshot(numbers, root, registry=registry)
+        return values(snapshot(first.map(lambda x: 2 * x), "second"))
+
+    assert doubled(Dataset.range(3)) == [0, 2, 4]
+    assert doubled(Dataset.range(1, 4)) == [2, 4, 6]
+
+
 def test_structure_and_large_elements_survive_compression(snapshot):
     element = {"z": Pair(tf.range(300_000), "text"), "a": 1.5}
     (read,) = snapshot(Dataset.from_tensors(element), compression="gzip")

@@ -22,6 +22,7 @@ from snapreg.errors import Diverged, Error, InvalidArgument, Misuse
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _private as private
 from snapreg.tf import _saved as saved
+from snapreg.tf import _sharding as sharding
 from snapreg.tf._hashing import Callbacks, HashedPipeline
 from snapreg.v1 import resources_pb2 as pb
 from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
@@ -56,9 +57,10 @@ def snapshot(
     if sources is not None and not isinstance(sources, str | os.PathLike | set | frozenset):
         sources = list(sources)  # every part reads it
 
-    recipes, callbacks = [], Callbacks(version, ignore)
+    recipes, callbacks, by_file = [], Callbacks(version, ignore), True
     for index, part in enumerate(parts):
         pipeline = HashedPipeline(part, sources=sources, version=version, callbacks=callbacks)
+        by_file &= sharding.splits_by_file(pipeline.graph)
         recipes.append(
             _recipe(
                 pipeline,
@@ -75,7 +77,11 @@ def snapshot(
         )
     snapshots = [d.snapshot for d in get_all(registry, where, recipes, timeout, on_unavailable)]
     _check_agreement(registry, snapshots)
-    return blocks.read([where.locate(s.path) for s in snapshots], parts[0].element_spec)
+    original = sharding.Original(parts[0].options(), by_file)
+    read = blocks.read([where.child(s.path) for s in snapshots], parts[0].element_spec, original)
+    if not in_parts:  # Keras leaves `class_names` and `file_paths` on the datasets that it makes
+        vars(read).update({k: v for k, v in vars(dataset).items() if not k.startswith("_")})
+    return read
 
 
 def load(
@@ -93,7 +99,7 @@ def load(
         if not found.format.startswith(blocks.FORMAT.rstrip("0123456789")):
             raise Error(f"snapshot {found.id} was not written by snapreg.tf.snapshot")
     _check_agreement(registry, snapshots)
-    return blocks.read([where.locate(s.path) for s in snapshots])
+    return blocks.read([where.child(s.path) for s in snapshots])
 
 
 def _check_parts(parts: list[Any]) -> None:

@@ -3,12 +3,13 @@
 import inspect
 import warnings
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
-from tensorflow.python.data.ops import dataset_ops, take_op, take_while_op
+from tensorflow.python.data.experimental.ops import distribute
+from tensorflow.python.data.ops import dataset_ops, take_op, take_while_op, unbatch_op
 from tensorflow.python.data.util import nest, structure
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -69,19 +70,34 @@ def with_spec(dataset: Any, spec: Any) -> Any:
 def map_inline(dataset: Any, function: Callable[..., Any], *constants: Hashable) -> Any:
     """`Dataset.map` on the calling thread: several times faster for a handful of cheap ops.
 
-    Elements are tuples, and `function` takes `constants` before an element's members.
+    Elements are tuples. `function` takes `constants` before an element's members.
     """
-    traced, spec = _trace_once(dataset.element_spec, function, *constants)
     options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, **_SYNCHRONOUS}
-    return _Stage(tf.raw_ops.MapDataset, dataset, traced, spec, **options)
+    return _Stage(tf.raw_ops.MapDataset, dataset, function, constants, (), **options)
 
 
-def flat_map(dataset: Any, function: Callable[..., Any]) -> Any:
-    """`Dataset.flat_map` over tuples, with a quicker start."""
-    traced, spec = _trace(dataset.element_spec, function)
-    return _Stage(tf.raw_ops.FlatMapDataset, dataset, traced, spec.element_spec)
+def flat_map(
+    dataset: Any, function: Callable[..., Any], *constants: Hashable, captured: tuple[Any, ...] = ()
+) -> Any:
+    """`Dataset.flat_map`, with a quicker start. `function` takes the `captured` tensors last."""
+    return _Stage(tf.raw_ops.FlatMapDataset, dataset, function, constants, captured)
 
 
+def unbatch(dataset: Any) -> Any:
+    """`Dataset.unbatch` for tuples of dense tensors, without the map that it starts with."""
+    return unbatch_op._UnbatchDataset(dataset)
+
+
+def nested(function: Callable[..., Any], *tensors: Any) -> Any:
+    """The dataset `function(*tensors)`, made where tf.distribute does not look for readers."""
+    traced, spec = _trace(tuple(tf.TensorSpec(t.shape, t.dtype) for t in tensors), function)
+    # Unlike a plain call, a branch does not go through the graph optimizer.
+    branches = {"then_branch": traced, "else_branch": traced}
+    (variant,) = tf.raw_ops.If(cond=True, input=tensors, Tout=[tf.variant], **branches)
+    return tf.data.experimental.from_variant(variant, spec.element_spec)
+
+
+@lru_cache(maxsize=64)  # every part of a dataset needs the same functions
 def _trace(spec: Any, function: Callable[..., Any], *constants: Hashable) -> tuple[Any, Any]:
     """The function as a graph over runtime tensors, and the spec of its result."""
     result_spec = None
@@ -103,16 +119,24 @@ def _trace(spec: Any, function: Callable[..., Any], *constants: Hashable) -> tup
     return traced, result_spec
 
 
-_trace_once = lru_cache(maxsize=64)(_trace)  # every part of a dataset needs the same functions
-
-
 class _Stage(dataset_ops.UnaryDataset):  # type: ignore[misc]
-    def __init__(self, op: Any, dataset: Any, traced: Any, spec: Any, **options: bool) -> None:
-        self._traced, self._spec = traced, spec  # Python callbacks last as long as `traced`
+    def __init__(
+        self,
+        op: Any,
+        dataset: Any,
+        function: Callable[..., Any],
+        constants: tuple[Hashable, ...],
+        captured: tuple[Any, ...],
+        **options: Any,
+    ) -> None:
+        # Without their sizes, so that datasets of any length share one trace.
+        others = (tf.TensorSpec([None] * tensor.shape.rank, tensor.dtype) for tensor in captured)
+        self._traced, spec = _trace((*dataset.element_spec, *others), function, *constants)
+        self._spec = spec.element_spec if isinstance(spec, tf.data.DatasetSpec) else spec
         variant = op(
             input_dataset=dataset._variant_tensor,
-            other_arguments=traced.captured_inputs,
-            f=traced,
+            other_arguments=[*captured, *self._traced.captured_inputs],
+            f=self._traced,
             **self._flat_structure,
             **options,
         )
@@ -121,6 +145,26 @@ class _Stage(dataset_ops.UnaryDataset):  # type: ignore[misc]
     @property
     def element_spec(self) -> Any:
         return self._spec
+
+
+def call_python(function: Callable[..., Any], arguments: list[Any], dtype: Any) -> Any:
+    """A stateless `tf.numpy_function` that lasts as long as `function` does.
+
+    TensorFlow's own belongs to the default graph, which Keras's `clear_session` discards.
+    """
+    token = script_ops._py_funcs.insert(function)
+    return tf.raw_ops.PyFuncStateless(input=arguments, token=token, Tout=[dtype])[0]
+
+
+def before_auto_shard(hook: Callable[[Any, Any], Any]) -> None:
+    """Has tf.distribute split `hook(dataset, number of workers)` in place of each dataset."""
+    original = distribute._AutoShardDataset.__init__
+
+    @wraps(original)
+    def init(self: Any, input_dataset: Any, num_workers: Any, *rest: Any, **named: Any) -> None:
+        original(self, hook(input_dataset, num_workers), num_workers, *rest, **named)
+
+    distribute._AutoShardDataset.__init__ = init
 
 
 def callback(token: bytes) -> Any:

@@ -5,11 +5,12 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from snapreg._storage.base import Root
 from snapreg.errors import Damaged, Error
 from snapreg.tf import _private as private
-from snapreg.tf._blocks import storage
 from snapreg.tf._blocks.columns import columns_of
 
 FORMAT = "snapreg-blocks/1"
@@ -36,15 +37,13 @@ class Manifest:
     def save(self, directory: str) -> None:
         fields = {"format": FORMAT, **asdict(self)}
         text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=1)
-        with storage.open_file(storage.locate(directory, _NAME), "wb") as file:
-            file.write(text.encode())
+        Path(directory, _NAME).write_text(text)
 
     @classmethod
-    def load(cls, directory: str) -> "Manifest":
-        location = storage.locate(directory, _NAME)
+    def load(cls, directory: Root) -> "Manifest":
+        location = f"{directory.uri}/{_NAME}"
         try:
-            with storage.open_file(location, "rb") as file:
-                fields = json.loads(file.read())
+            fields = json.loads(directory.read(_NAME))
         except FileNotFoundError as error:
             raise Damaged(f"{location} is missing.") from error
         except ValueError as error:
@@ -54,7 +53,7 @@ class Manifest:
             raise Damaged(f"{location} is damaged: its checksum does not match.")
         if (found := fields.pop("format")) != FORMAT:
             raise Error(
-                f"{directory} is in format {found!r}, but this snapreg reads {FORMAT!r}. "
+                f"{directory.uri} is in format {found!r}, but this snapreg reads {FORMAT!r}. "
                 "Upgrade snapreg."
             )
         return cls(**fields)

@@ -19,7 +19,7 @@ from snapreg.tf._blocks.columns import Column, columns_of, split
 MAX_ELEMENT_BYTES = 2_000_000_000
 TOO_LARGE = "An element is larger than 2 GB, the most that can be stored. Split it up."
 
-_MAX_ROWS = 512
+MAX_ROWS = 512
 _BLOCK_BYTES = 1 << 20
 _VARYING_BLOCK_BYTES = 4 << 20
 
@@ -32,12 +32,12 @@ def pack(dataset: Any) -> Any:
     fixed_bytes = max(1, sum(column.least_row_bytes for column in columns))
 
     if all(column.row_dtype != tf.string for column in columns):
-        rows = min(_MAX_ROWS, max(1, _BLOCK_BYTES // fixed_bytes))
+        rows = min(MAX_ROWS, max(1, _BLOCK_BYTES // fixed_bytes))
         return private.map_inline(dataset.batch(rows), _serialize)
 
-    slot_bytes = max(fixed_bytes, _VARYING_BLOCK_BYTES // _MAX_ROWS)
+    slot_bytes = max(fixed_bytes, _VARYING_BLOCK_BYTES // MAX_ROWS)
     slots = private.map_inline(dataset, _slots, spec, slot_bytes)
-    batches = slots.unbatch().batch(max(1, _VARYING_BLOCK_BYTES // slot_bytes))
+    batches = private.unbatch(slots).batch(max(1, _VARYING_BLOCK_BYTES // slot_bytes))
     return private.map_inline(batches, _serialize_occupied)
 
 

@@ -5,6 +5,7 @@ between any two blocks, and only a few are in memory at once.
 """
 
 import hashlib
+import os
 import uuid
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -16,13 +17,14 @@ import tensorflow as tf
 
 from snapreg.errors import Unstorable
 from snapreg.tf import _private as private
-from snapreg.tf._blocks import storage
 from snapreg.tf._blocks.manifest import Manifest, describe
 from snapreg.tf._blocks.packing import pack
+from snapreg.tf._blocks.records import FRAME_BYTES
 from snapreg.tf._blocks.storable import check_storable
 
-# Also the local disk that writing to a URL needs.
 _FILE_BYTES = 256 << 20
+# A compressed file is read whole, since it cannot be entered in the middle.
+_COMPRESSED_FILE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def write(
     compression: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Written:
-    """Store all of `dataset` in `directory`, an empty local directory or fsspec URL.
+    """Store all of `dataset` in `directory`, an empty local directory.
 
     `compression` is None or "gzip". `progress` is called after each block with the elements and
     the uncompressed bytes so far; an exception from it stops the write. After any exception the
@@ -52,6 +54,8 @@ def write(
         raise ValueError(f'compression must be None or "gzip", not {compression!r}.')
     check_storable(dataset)
 
+    # The fastest level: the writer compresses on one thread while other jobs wait for it.
+    options = tf.io.TFRecordOptions(codec, compression_level=1)
     write_id = uuid.uuid4().hex
     digest = hashlib.sha256()
     files: list[dict[str, Any]] = []
@@ -59,12 +63,15 @@ def write(
     with closing(_blocks(dataset)) as blocks:  # stops the pipeline on an exception
         for first in blocks:
             name = f"{len(files):05d}.tfrecord"
-            full_at = num_bytes + _FILE_BYTES
-            with storage.record_writer(storage.locate(directory, name), codec) as writer:
+            full_at = num_bytes + (_COMPRESSED_FILE_BYTES if codec else _FILE_BYTES)
+            file: dict[str, Any] = {"name": name, "rows": [], "bytes": []}
+            with tf.io.TFRecordWriter(os.path.join(directory, name), options) as writer:
                 for index, (rows, checksum, records) in enumerate(chain([first], blocks)):
-                    writer.write(f"{write_id}/{name} {index} {checksum}")
-                    for record in records:
+                    block = [f"{write_id}/{name} {index} {checksum}".encode(), *records]
+                    for record in block:
                         writer.write(record)
+                    file["rows"].append(rows)
+                    file["bytes"].append(sum(len(record) + FRAME_BYTES for record in block))
                     digest.update(f"{checksum}\n".encode())
                     num_elements += rows
                     num_bytes += sum(map(len, records))
@@ -72,7 +79,7 @@ def write(
                         progress(num_elements, num_bytes)
                     if num_bytes >= full_at:
                         break
-            files.append({"name": name, "blocks": index + 1})
+            files.append(file | {"blocks": index + 1})
 
     promised = int(dataset.cardinality())
     if promised not in (num_elements, tf.data.UNKNOWN_CARDINALITY):

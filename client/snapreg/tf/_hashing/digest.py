@@ -105,6 +105,9 @@ class _Digester:
     def _label(self, node: Node) -> object:
         if is_handle(node):  # its name is arbitrary, but it matters which stages share it
             return "handle", self._handles.setdefault(handle_name(node), len(self._handles))
+        if node.mark:
+            types = [_attr_digest(node, name) for name in ("output_types", "output_shapes")]
+            return "snapshot", node.mark.digest, types, self._counted_options(node)
         attrs: dict[str, object] = {
             name: _attr_digest(node, name) for name in node.proto.attr if _attr_counts(name)
         }
@@ -134,12 +137,18 @@ class _Digester:
         )
 
     def _is_tuning_stage(self, node: Node) -> bool:
-        if node.controls or self._keep_tuning:
+        if node.controls or node.mark or self._keep_tuning:
             return False
         if node.op != "OptionsDataset":
             return node.op in ops.TUNING_STAGES
-        counted = {field.name for field, _ in options_of(node).ListFields()} - self._tuning_options
-        return not self._sloppy and counted <= {"deterministic"}
+        return not self._sloppy and not self._counted_options(node)
+
+    def _counted_options(self, node: Node) -> str:
+        options = options_of(node)
+        for name in self._tuning_options | (set() if self._sloppy else {"deterministic"}):
+            if name in options.DESCRIPTOR.fields_by_name:
+                options.ClearField(name)
+        return str(options.SerializeToString(deterministic=True).hex())
 
 
 def _deciding_inputs(node: Node) -> list[Edge]:
@@ -174,13 +183,12 @@ def _is_seeded_op(node: Node) -> bool:
 def _shares_a_random_op(graph: Graph) -> bool:
     """Whether two stages call one seeded random op, so that reading ahead changes the draws."""
     calls = Counter(body for node in graph.nodes() for body in graph.callees(node))
-    pending = [body for body, count in calls.items() if count > 1]
-    while pending:
-        for node in pending.pop().nodes:
-            if _is_seeded_op(node):
-                return True
-            pending += graph.callees(node)
-    return False
+    return any(
+        _is_seeded_op(inner)
+        for node in graph.nodes()
+        if any(calls[body] > 1 for body in graph.callees(node))
+        for inner in graph.reached_from(node)
+    )
 
 
 def _shares_a_shuffle(graph: Graph) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
+from tensorflow.core.framework.dataset_metadata_pb2 import Metadata
 
 from snapreg.errors import Unhashable
+from snapreg.tf._marks import Mark
 
 _IGNORE_EXTERNAL_STATE = 1  # blind_spots.py judges state, op by op
 
@@ -23,12 +25,16 @@ class Edge(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """An op, or an argument of a function. `inputs` go by the names in the op's definition."""
+    """An op, or an argument of a function. `inputs` go by the names in the op's definition.
+
+    A snapshot is one node, with a `mark` and no inputs: how it is read does not matter.
+    """
 
     proto: Any
     op: str
     inputs: dict[str, list[Edge]] = field(default_factory=dict)
     controls: list["Node"] = field(default_factory=list)
+    mark: Mark | None = None
 
     @property
     def edges(self) -> list[Edge]:
@@ -100,6 +106,14 @@ class Graph:
 
     def callees(self, node: Node) -> list[Body]:
         return [self.functions[name] for names in node.functions().values() for name in names]
+
+    def reached_from(self, node: Node) -> Iterator[Node]:
+        """The nodes of the functions that `node` calls, and of those that they call."""
+        bodies = self.callees(node)
+        for body in bodies:
+            for inner in body.nodes:
+                yield inner
+                bodies += [callee for callee in self.callees(inner) if callee not in bodies]
 
 
 def serialize(variant: tf.Tensor) -> Any:
@@ -189,6 +203,10 @@ def _body(
         edges = (edge(text) for text in texts if text[0] != "^")
         for argument in op_definition(node.op).input_arg:
             node.inputs[argument.name] = [next(edges) for _ in range(_length(node, argument))]
+        if node.op == "OptionsDataset":
+            node.mark = Mark.parse(Metadata.FromString(node.attr("metadata").s).name.decode())
+        if node.mark:
+            node.inputs = {"input_dataset": []}
     outputs, must_run = [edge(text) for text in results], in_written_order(effects)
     ordered = dependency_order(
         [output.node for output in outputs] + must_run,

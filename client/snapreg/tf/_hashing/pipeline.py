@@ -50,7 +50,7 @@ class HashedPipeline:
             directories=paths.given_to(ops.DIRECTORY_READERS),
             patterns=paths.given_to(ops.PATTERN_READERS),
         )
-        self._dataset = dataset
+        self._dataset, self.graph = dataset, graph
         python = (callbacks or Callbacks(version, ignore)).keys(graph)
         self._has_hidden_state, self._started = bool(hidden or python), False
         self._callbacks = callback_digests(python)  # only once: running them may change their state

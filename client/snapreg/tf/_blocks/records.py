@@ -1,0 +1,134 @@
+"""An extent's records as a dataset, from a local file or through fsspec.
+
+Both use only stages that every kind of iterator checkpoint can save and restore. That rules out
+generators, `ignore_errors`, `get_single_element` and parallel interleaving.
+"""
+
+import errno
+import gzip
+import struct
+import threading
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from snapreg._storage.base import Root
+from snapreg.tf import _private as private
+from snapreg.tf._blocks.extents import WHOLE_FILE, Extent
+
+_RECORD_START = struct.Struct("<Q4x")  # the length, and its CRC
+_RECORD_END_BYTES = 4  # the data's CRC
+FRAME_BYTES = _RECORD_START.size + _RECORD_END_BYTES
+
+# A graph holds only the URI of a remote directory, and so none of its credentials.
+remote_directories: dict[str, Root] = {}
+
+_POLL_SECONDS = 0.1
+_MOST_DOWNLOADS = 32
+_downloads: dict[tuple[Any, ...], Future[list[bytes]]] = {}
+_downloads_lock = threading.Lock()
+
+
+def local(extent: Extent) -> Any:
+    """It may go on beyond the extent."""
+    # Nested, or tf.distribute would split the reader here and not at `sharding.worker_position`.
+    return private.nested(_open, extent.location, extent.compression, extent.offset)
+
+
+def remote(extent: Extent) -> Any:
+    return private.unbatch(private.map_inline(tf.data.Dataset.from_tensors(extent[:]), _wait_for))
+
+
+def start_download(*fields: Any) -> tuple[Any, ...]:
+    """Passes an extent on, once `remote` would find its download under way."""
+    started = private.call_python(_start, _request(fields), tf.bool)
+    with tf.control_dependencies([started]):
+        return tuple(map(tf.identity, fields))
+
+
+def _open(location: Any, compression: Any, offset: Any) -> Any:
+    variant = tf.raw_ops.TFRecordDatasetV2(
+        filenames=location,
+        compression_type=compression,
+        buffer_size=0,  # records are large, so a buffer would only add a copy
+        byte_offsets=offset,
+    )
+    return tf.data.experimental.from_variant(variant, (tf.TensorSpec([], tf.string),))
+
+
+def _request(fields: tuple[Any, ...]) -> list[Any]:
+    extent = Extent(*fields)
+    return [extent.location, extent.compression, extent.offset, extent.size]
+
+
+def _wait_for(*fields: Any) -> tuple[Any]:
+    """Asks Python again and again, and never makes it wait for long.
+
+    Destroying a tf.data iterator waits for the running callback. Python's garbage collector may
+    do that on fsspec's I/O thread, so a callback that waited for that thread would never return.
+    """
+    (records,) = tf.while_loop(
+        lambda records: tf.size(records) == 0,
+        lambda _: [tf.reshape(private.call_python(_poll, _request(fields), tf.string), [-1])],
+        [tf.constant([], tf.string)],
+        shape_invariants=[tf.TensorShape([None])],
+    )
+    return (records,)
+
+
+def _start(*arguments: Any) -> bool:
+    _find_or_start(_plain(arguments))
+    return True
+
+
+def _poll(*arguments: Any) -> Any:
+    """The records, or none if they are still on their way."""
+    request = _plain(arguments)
+    download = _find_or_start(request)
+    if not wait([download], _POLL_SECONDS).done:
+        return np.array([], object)
+    with _downloads_lock:
+        _downloads.pop(request, None)
+    return np.array(download.result(), object)
+
+
+def _plain(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(np.asarray(argument).item() for argument in arguments)
+
+
+def _find_or_start(request: tuple[Any, ...]) -> Future[list[bytes]]:
+    with _downloads_lock:
+        download = _downloads.pop(request, None)
+        if download is None:
+            pool = ThreadPoolExecutor(1, "snapreg-download")
+            download = pool.submit(_download, *request)
+            pool.shutdown(wait=False)
+        _downloads[request] = download
+        if len(_downloads) > _MOST_DOWNLOADS:  # the oldest was left by an iterator that is gone
+            del _downloads[next(iter(_downloads))]
+        return download
+
+
+def _download(location: bytes, compression: bytes, offset: int, size: int) -> list[bytes]:
+    """The records that can be read, or one blank. Blocks have checksums, so CRCs are skipped."""
+    uri, _, name = location.decode().rpartition("/")
+    try:
+        end = None if size == WHOLE_FILE else offset + size
+        data = remote_directories[uri].read(name, offset, end)
+        data = gzip.decompress(data) if compression else data
+    except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
+        data = b""
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a range beyond the end of a file that was cut short
+            raise
+        data = b""
+    records, at = [], 0
+    while at + FRAME_BYTES <= len(data):
+        (length,) = _RECORD_START.unpack_from(data, at)
+        at += _RECORD_START.size
+        records.append(data[at : at + length])
+        at += length + _RECORD_END_BYTES
+    return records or [b""]
