@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("registry", "scale", "crowds", "stalls", "datasets", "tools")
+SUITES = ("registry", "scale", "crowds", "stalls", "datasets", "keys", "tools")
 
 if __name__ == "__main__":
     os.environ["NO_GCE_CHECK"] = "true"

@@ -29,6 +29,8 @@ def test_examples_run(page, tmp_path):
     code = program(page)
     if "import tensorflow" in code:
         needs.package("tensorflow")
+    if "import datasets" in code:
+        needs.installed("datasets")
     if "grpcurl " in code:
         needs.program("grpcurl")
     (tmp_path / "page.py").write_text(code)

@@ -1,5 +1,6 @@
 """A registry for training jobs: one job makes a dataset, and the rest reuse it."""
 
+from snapreg._cached import cached
 from snapreg._client import Client
 from snapreg._common.version import VERSION as __version__
 from snapreg._datasets.directory import Directory
@@ -111,6 +112,7 @@ __all__ = [
     "Watch",
     "WrongState",
     "__version__",
+    "cached",
     "content",
     "make_key",
     "report_progress",

@@ -13,12 +13,12 @@ import snapreg.aio
 from tests.support import needs
 
 MODULES = """
-    aio errors files files.collection files.importing files.verification tf
+    aio errors files files.collection files.importing files.verification hf tf
     v1 v1.registry_pb2 v1.registry_pb2_grpc v1.resources_pb2 v1.tensorflow_pb2
 """
 NAMES = {
     "snapreg": """
-        Claim Client Directory Watch content make_key report_progress __version__
+        Claim Client Directory Watch cached content make_key report_progress __version__
         ABANDONED DELETED DUPLICATE FINALIZED INVALID WRITING
         Cursor DataServiceMetadata DataType Execution ExecutionState File MemoryDump ResourceHandle
         ResourceHandleProto Run SnapShot Snapshot SnapshotMetadataRecord SnapshotState
@@ -33,6 +33,7 @@ NAMES = {
     "snapreg.files.collection": "Plan collect plan",
     "snapreg.files.importing": "import_paths",
     "snapreg.files.verification": "verify",
+    "snapreg.hf": "load",
     "snapreg.tf": "Reporter graph_hash load put_handles resource_handles snapshot",
 }
 MEMBERS = {

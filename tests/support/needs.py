@@ -1,6 +1,6 @@
 """Tests that need an optional package or program skip without it, except in the full suite."""
 
-import importlib
+import importlib.util
 import os
 import shutil
 
@@ -24,3 +24,9 @@ def package(name):
 
 def program(name):
     return shutil.which(name) or missing(name)
+
+
+def installed(name):
+    """For a slow package that only another process imports."""
+    if not importlib.util.find_spec(name):
+        missing(name)

@@ -21,7 +21,7 @@ _WORDS = {
 # The other ingredients of a key are named by a kind, a space, and what is of that kind.
 _KINDS = (
     *("function", "class", "module", "library", "argument", "default", "global", "variable"),
-    *("attribute", "import", "environment", "file", "listing", "pattern"),
+    *("attribute", "import", "environment", "file", "listing", "pattern", "seed"),
 )
 _MOST_WORDS = 6
 _FATES = {

@@ -7,9 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from snapreg._datasets import layout, progress, reuse
+from snapreg._datasets import layout, progress, recorded, reuse
 from snapreg._datasets.links import LinkedInputs
-from snapreg._keys.keys import Key
+from snapreg._keys.hf_cache import without_datasets_cache
+from snapreg._keys.keys import as_key
+from snapreg._keys.reads import Read, Recording
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._storage.base import LinkPolicy, Root
 from snapreg.errors import InputsChanged, LeaseLost, Misuse, WrongState
@@ -54,7 +56,9 @@ def build(root: Root, recipe: Recipe, claim: Claim, links: LinkedInputs) -> Snap
     snapshot = Snapshot(path=layout.data_of(claim.snapshot))
     snapshot.MergeFrom(claim.snapshot)
     try:
-        _run(registry, root, recipe, snapshot, report, links.may_stay)
+        reads = _run(registry, root, recipe, snapshot, report, links.may_stay)
+        if reads is not None:
+            recorded.write(root, snapshot, reads)
         snapshot.inputs[:] = dict.fromkeys([*snapshot.inputs, *recipe.inputs, *links.ids])
         layout.describe(root, snapshot)
     except Exception as error:
@@ -106,8 +110,8 @@ def _run(
     snapshot: Snapshot,
     report: Callable[[Progress], None],
     may_stay: LinkPolicy,
-) -> None:
-    """Builds into the snapshot's path, and fills in the rest of it."""
+) -> list[Read] | None:
+    """Builds into the snapshot's path, and fills in the rest of it. Returns any recorded reads."""
 
     def show(done: Progress) -> None:
         display.show(f"building {recipe.title}", done)
@@ -115,20 +119,23 @@ def _run(
 
     builder = os.getpid()
     with root.workspace(snapshot.path, direct=recipe.direct) as workspace:
+        recording = Recording(as_key(recipe.key), workspace, recorded.shared_memo(root))
         with closing(progress.Display()) as display, progress.reporting_to(show):
             show(Progress())
-            built = registry._finish(recipe.build(workspace))
+            with without_datasets_cache(), recording.watch():
+                built = registry._finish(recipe.build(workspace))
         if os.getpid() != builder:
             raise Misuse("a process that was forked during a build must exit, not return from it")
         if isinstance(built, Generator):
             raise TypeError("a build must do its work when called, so it cannot be a generator")
         snapshot.files.extend(root.seal(snapshot.path, workspace, may_stay))
     # After sealing, which may itself have copied an input that the build linked to.
-    if isinstance(recipe.key, Key):
-        recipe.key.check_inputs()
+    reads = recording.finish()
+    snapshot.inputs.extend(recording.inputs)
     snapshot.uri = f"{root.uri}/{snapshot.path}"
     snapshot.content_digest = layout.content_digest(snapshot.files)
     snapshot.MergeFrom(recipe.describe(built))
+    return reads
 
 
 def _discard(root: Root, path: str) -> None:

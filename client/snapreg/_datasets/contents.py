@@ -39,11 +39,11 @@ def sort(root: Root, snapshot: Snapshot) -> Contents:
             # An unfinished attempt has no list of files, so all of its data counts as the job's.
             ours = not snapshot.finalized_at or inside in recorded or _CACHES.fullmatch(inside)
         else:
-            ours = name == layout.DESCRIPTION or layout.MARK.fullmatch(name)
+            ours = name in (layout.DESCRIPTION, layout.READS) or layout.MARK.fullmatch(name)
         (contents.ours if ours else contents.strays)[name] = size
     return contents
 
 
 def data_bytes(sizes: dict[str, int]) -> int:
     """Without the description, which a snapshot's size has never included."""
-    return sum(sizes.values()) - sizes.get(layout.DESCRIPTION, 0)
+    return sum(sizes.values()) - sizes.get(layout.DESCRIPTION, 0) - sizes.get(layout.READS, 0)

@@ -17,11 +17,10 @@ from snapreg._storage import checksums
 from snapreg._storage.base import Root
 from snapreg._storage.cache import cache_directory
 from snapreg._storage.roots import open_root
+from snapreg._storage.sealed import COPY_LABEL
 from snapreg._storage.sealing import each
 from snapreg.errors import Damaged, InvalidArgument, TransientError
 from snapreg.v1.resources_pb2 import Snapshot
-
-COPY_LABEL = "copy_of"
 
 _MOST_BYTES = 100 * 10**9
 _DISK_SHARE = 5  # a fifth of the disk, if that is less

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Literal
 
 from snapreg._datasets import (
@@ -13,6 +14,7 @@ from snapreg._datasets import (
     moves,
     presence,
     progress,
+    recorded,
     retirement,
     reuse,
     views,
@@ -21,11 +23,14 @@ from snapreg._datasets import (
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.links import LinkedInputs
+from snapreg._keys.keys import as_key
+from snapreg._keys.watching import note_inputs
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._rpc.retries import OUTAGE_TIMEOUT
 from snapreg._rpc.session import Pin
 from snapreg._storage.base import Root
+from snapreg._storage.sealed import COPY_LABEL
 from snapreg.errors import Busy, Damaged, InvalidArgument, LeaseLost, NotFound, Unavailable
 from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
 from snapreg.v1.resources_pb2 import Snapshot
@@ -50,6 +55,7 @@ def get_all(
         raise InvalidArgument('on_unavailable: must be "raise" or "compute"')
     claims.check_timeout(timeout)
     hashes = [layout.graph_hash_of(recipe.key) for recipe in recipes]
+    recipes = [replace(recipe, key=as_key(recipe.key)) for recipe in recipes]
     volume = volumes.current(root, create=True)
     getter = _Getter(registry, root, volume or "", timeout, on_unavailable)
     with closing(getter.display):
@@ -93,6 +99,7 @@ def _directory(
     registry: RegistryClient, root: Root, location: str, snapshot: Snapshot, pin: Pin | None
 ) -> Directory:
     directory = Directory(location)
+    note_inputs(snapshot.labels.get(COPY_LABEL, snapshot.id))
     directory.snapshot, directory._pin, directory._source = snapshot, pin, (registry._session, root)
     snapshot.uri = f"{root.uri}/{snapshot.path}"
     if snapshot.finalized_at:  # the registry has them, and they would weigh on every pickle
@@ -118,6 +125,7 @@ class _Getter:
         self._outage_timeout = registry._session.settings.timeout
         self._taken_over: set[str] = set()
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
+        self._further: dict[str, Recipe] = {}  # for a key whose snapshot read other files
         self.display = progress.Display()
         self.found: dict[str, Directory] = {}
 
@@ -137,6 +145,10 @@ class _Getter:
 
     def _get(self, graph_hash: str, recipe: Recipe, wait: float) -> Busy | None:
         while graph_hash not in self.found:
+            if further := self._further.get(graph_hash):
+                if not (problem := self._get(further.key, further, wait)):
+                    self.found[graph_hash] = self.found[further.key]
+                return problem
             if self._offline:
                 built = building.build_unregistered(self._registry, self._root, recipe)
                 self._add(graph_hash, built, None)
@@ -193,6 +205,11 @@ class _Getter:
         if condition.problem:
             log.warning("snapshot %s cannot be used: %s", snapshot.id, condition.problem)
             self._volume = volumes.current(self._root) or self._volume
+            if pin:
+                pin.release()
+            return
+        if key := recorded.further_key(self._root, as_key(recipe.key), snapshot):
+            self._further[snapshot.record.graph_hash] = replace(recipe, key=key)
             if pin:
                 pin.release()
             return

@@ -7,21 +7,21 @@ from collections.abc import Iterable
 
 from snapreg._common import limits
 from snapreg._storage.base import Root
-from snapreg._storage.roots import open_root
+from snapreg._storage.sealed import DATA as DATA
+from snapreg._storage.sealed import DESCRIPTION as DESCRIPTION
+from snapreg._storage.sealed import DIRECTORY as DIRECTORY
+from snapreg._storage.sealed import VIEW as VIEW
 from snapreg.errors import Damaged, Error
 from snapreg.v1.resources_pb2 import File, Snapshot
 
 LAYOUT = "snapreg-directory/1"
-DATA = "data"
-DESCRIPTION = "snapshot.json"
+READS = "reads.json"  # what its build read, if its key holds code
 # Marks: empty files beside the data.
 COMPLETE = "COMPLETE"  # the registry finalized it, and no collection has begun
 RETIRED = "RETIRED"  # somebody invalidated it
 SUSPECT = "SUSPECT"  # a file had other contents, so sizes and stamps prove nothing
 CHECKED = "CHECKED-"  # and a digest of stamps: the files had their checksums with those stamps
 MARK = re.compile(f"{COMPLETE}|{RETIRED}|{SUSPECT}|{CHECKED}[0-9a-f]+")
-VIEW = re.compile("view-[0-9a-f]{32}")  # links to the recorded files, and no others
-DIRECTORY = re.compile(r"[0-9A-Za-z_]{1,24}-(?P<id>[0-9a-f]{32})")
 UNREGISTERED = "unregistered-"
 UNREGISTERED_NOTE = "it belongs to a job that went on without the registry"
 
@@ -112,14 +112,3 @@ def add_mark(root: Root, directory: str, name: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def holding(path: str) -> tuple[Root, str] | None:
-    """The root and the directory of the snapshot whose data holds a path or URL, if one does."""
-    place = open_root(path).resolved()
-    while above := place.parent():
-        place, name = above
-        outer = place.parent() if name == DATA or VIEW.fullmatch(name) else None
-        if outer and DIRECTORY.fullmatch(outer[1]) and place.exists(DESCRIPTION):
-            return outer
-    return None

@@ -24,7 +24,11 @@ _ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _CELL = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
 _SHARED = _GLOBAL | _CELL
-_USES_A_KEY = {"BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR", "COMPARE_OP"}
+_USES_A_KEY = {
+    *("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"),
+    *("COMPARE_OP", "BUILD_CONST_KEY_MAP", "IMPORT_NAME"),
+}
+_WRITING = ("w", "wb", "wt", "a", "ab", "at")
 _DIVISION = {("BINARY_TRUE_DIVIDE", ""), ("BINARY_OP", "/")}
 # Python 3.13 fuses two instructions if they are on one line.
 _FUSED = {
@@ -100,10 +104,8 @@ def _read(code: CodeType, summary: Summary) -> str:
         if jumps:
             value = place(value)
         elif name.endswith("_CONST") or name == "KW_NAMES":
-            following = steps[index + 1].name if index + 1 < len(steps) else ""
-            is_path = name != "KW_NAMES" and following not in _USES_A_KEY
-            is_path &= following not in ("BUILD_CONST_KEY_MAP", "IMPORT_NAME")
-            value = _constant(value, summary, is_path and index >= consumed)
+            is_path = name != "KW_NAMES" and index >= consumed and _may_be_read(steps, index)
+            value = _constant(value, summary, is_path)
         elif name in _ATTRIBUTE:
             summary.attributes.add(value)
         elif name == "IMPORT_NAME":
@@ -133,6 +135,14 @@ def _instructions(bytecode: dis.Bytecode) -> list[_Instruction]:
                 detail = "" if jumps or step.argrepr == value else step.argrepr
             steps.append(_Instruction(name, value, detail, step.offset, jumps))
     return steps
+
+
+def _may_be_read(steps: list[_Instruction], index: int) -> bool:
+    """Not the constant of `row["data"]`, nor that of `open("log", "w")`."""
+    return not any(
+        step.name in _USES_A_KEY or (step.name == "LOAD_CONST" and step.value in _WRITING)
+        for step in steps[index + 1 : index + 2]
+    )
 
 
 def _constant(value: object, summary: Summary, is_path: bool) -> object:

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import xxhash
 
+from snapreg._storage.cache import cache_directory
+
 log = logging.getLogger("snapreg.progress")
 
 UNREADABLE = "unreadable"
@@ -50,25 +52,21 @@ def outwait(times: Iterable[int]) -> None:
     time.sleep(max(0, max(waits, default=0)))
 
 
-def own_memo() -> str:
-    from platformdirs import user_cache_dir
-
-    return os.path.join(user_cache_dir("snapreg"), "contents")
-
-
 def digest_files(files: Mapping[str, Signature], shared: str | None) -> dict[str, str]:
     """By absolute path. `shared` is a directory for a memo that other machines use too."""
     by_shard: dict[int, list[str]] = defaultdict(list)
     for path in files:
         by_shard[zlib.crc32(os.fsencode(path.rpartition("/")[0])) % _SHARDS].append(path)
-    directories = [own_memo(), *([shared] if shared else [])]
+    directories = [shared] if shared else []
+    with suppress(OSError):
+        directories[:0] = [str(cache_directory("contents"))] if files else []
     digests: dict[str, str] = {}
     progress = _Progress(len(files), digests)
     for shard, paths in sorted(by_shard.items()):
         memos = [_memo(f"{directory}/{shard:02x}") for directory in directories]
         if not (paths := _recall(memos, paths, files, digests)):
             continue
-        with _one_reader(memos[-1], sum(files[path].size for path in paths)):
+        with _one_reader(memos, sum(files[path].size for path in paths)):
             learnt = {}
             for path in _recall(memos, paths, files, digests):
                 digests[path], is_settled = _read(path, files[path], progress)
@@ -124,13 +122,15 @@ def _read(path: str, signature: Signature, progress: "_Progress") -> tuple[str, 
 
 
 @contextmanager
-def _one_reader(memo: "_Memo", size: int) -> Iterator[None]:
+def _one_reader(memos: Sequence["_Memo"], size: int) -> Iterator[None]:
     with ExitStack() as stack:
-        if size >= _LOCK_BYTES:
+        if memos and size >= _LOCK_BYTES:
             from filelock import FileLock
 
             with suppress(OSError, NotImplementedError):  # a time-out is an OSError
-                stack.enter_context(FileLock(f"{memo.path}.lock", timeout=size / _SLOWEST_DISK))
+                name = f"{memos[-1].path}.lock"
+                _append(name, ())
+                stack.enter_context(FileLock(name, timeout=size / _SLOWEST_DISK))
         yield
 
 
@@ -157,7 +157,6 @@ class _Memo:
             return
         self._entries.update(learnt)
         with suppress(OSError):
-            os.makedirs(os.path.dirname(self.path), exist_ok=True)
             if self._offset // 65 < 1000 + 2 * min(len(self._entries), _SHARD_ENTRIES):
                 _append(self.path, learnt.items())
             else:
@@ -169,6 +168,8 @@ class _Memo:
 def _append(path: str, entries: Iterable[tuple[str, str]]) -> None:
     with open(path, "ab") as file:
         file.write("".join(f"{name}{entry}\n" for name, entry in entries).encode("latin-1"))
+        with suppress(PermissionError):  # whoever may write to the directory may add to it
+            os.fchmod(file.fileno(), os.stat(os.path.dirname(path)).st_mode & 0o666)
 
 
 _memos: dict[str, _Memo] = {}
@@ -189,7 +190,7 @@ class _Progress:
             self._due = now + 6 * _REPORT_SECONDS
             log.warning(
                 "Reading inputs once, to know them by content: %s of %s files, %.1f GB, now %r. "
-                "If this does not decide the data, put its variable or path in ignore=.",
+                "If this does not decide the data, put its variable or Path in ignore=.",
                 f"{len(self._done):,}",
                 f"{self._total:,}",
                 self._bytes / 1e9,

@@ -27,6 +27,7 @@ class InputFiles:
         """`memo` is where jobs on other machines share the digests of files."""
         self._sources, self._memo = sources, memo
         self.directories: set[str] = set()
+        self.snapshots: dict[str, str] = {}
         self._stamps = self._scan()
 
     def digests(self) -> list[str]:
@@ -54,7 +55,7 @@ class InputFiles:
                 continue
             for name in sorted({name for name, _ in then.items() ^ now.items()}):
                 location = (now.get(name) or then[name]).location
-                if name in then or not is_output(location):
+                if not is_output(location):
                     change = (
                         "added" if name not in then else "modified" if name in now else "removed"
                     )
@@ -66,7 +67,7 @@ class InputFiles:
             unread = {
                 location: state
                 for files in found
-                for _, location, state in files
+                for _, location, state, _ in files
                 if isinstance(state, Signature)
             }
             sys.audit(READ_EVENT, unread)
@@ -74,12 +75,13 @@ class InputFiles:
         except OSError as error:
             raise Unhashable(f"Cannot examine an input: {error}") from error
         self.directories |= {f.location for files in found for f in files if f.state is LISTED}
+        self.snapshots |= {f.held.top: f.held.id for files in found for f in files if f.held}
         return [
             {
                 name: Stamp(location, state, 0)
                 if isinstance(state, str)
                 else Stamp(location, digests[location], state.mtime)
-                for name, location, state in files
+                for name, location, state, _ in files
                 if state is not LISTED
             }
             for files in found
@@ -89,6 +91,6 @@ class InputFiles:
 def changed(location: str, change: str) -> InputsChanged:
     return InputsChanged(
         f"The input file {location!r} was {change} after the inputs were hashed. Run the job again "
-        "once its inputs have settled. If the file does not decide the data, put its path or "
-        "variable in ignore=."
+        "once its inputs have settled. If the file does not decide the data, pass "
+        f"ignore={location!r}."
     )

@@ -27,6 +27,7 @@ class Key(str):
     ingredients: dict[str, str]
     has_code: bool  # and so a build's reads are recorded
     ignore: frozenset[str]
+    snapshots: dict[str, str]  # the ids of those among its inputs, by where their files are
     _files: list[InputFiles]
     _memory_checks: list[Callable[[], object]]
 
@@ -40,6 +41,7 @@ class Key(str):
         within: Sequence["Key"] = (),
         has_code: bool = False,
         ignore: Collection[str] = (),
+        snapshots: Mapping[str, str] | None = None,
     ) -> "Key":
         """`check_memory` checks inputs that live in this process. A pickled key goes without it.
 
@@ -56,6 +58,8 @@ class Key(str):
         key._memory_checks += filter(None, [check_memory])
         key.has_code |= has_code
         key.ignore |= frozenset(ignore)
+        for found in (snapshots or {}, *(each.snapshots for each in files)):
+            key.snapshots |= found
         _made[str.__str__(key)] = key
         return key
 
@@ -65,6 +69,7 @@ class Key(str):
         key.ingredients = {}
         key.has_code = any(other.has_code for other in within)
         key.ignore = frozenset(name for other in within for name in other.ignore)
+        key.snapshots = dict(item for other in within for item in other.snapshots.items())
         key._files = list({id(f): f for other in within for f in other._files}.values())
         key._memory_checks = [check for other in within for check in other._memory_checks]
         return key
@@ -80,7 +85,11 @@ class Key(str):
         held = {stamp.location for files in self._files for _, stamp in files.items()}
         listed = {place for files in self._files for place in files.directories}
 
+        tops = tuple(f"{top}/" for top in self.snapshots)
+
         def covers(kind: str, location: str) -> bool:
+            if f"{location}/".startswith(tops):
+                return True
             if kind == "file":
                 return location in held
             return re.split(r"/[^/]*[*?\[]", location, maxsplit=1)[0] in listed
@@ -90,7 +99,7 @@ class Key(str):
     def check_inputs(self, is_output: Callable[[str], bool] = lambda path: False) -> None:
         """Raise `InputsChanged` if the inputs are no longer what this key was made from.
 
-        A new file is no change if `is_output` says that the build made it.
+        `is_output` tells the files that the build itself wrote, which may change.
         """
         for files in self._files:
             files.check(is_output)

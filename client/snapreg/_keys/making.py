@@ -10,9 +10,9 @@ from snapreg._keys.bytecode import Summary, summarize
 from snapreg._keys.digests import digest_text
 from snapreg._keys.files import InputFiles
 from snapreg._keys.keys import Key
-from snapreg._keys.sources import Mentioned, Source, Sources, named_sources
+from snapreg._keys.sources import Mentioned, Source, Sources, locate, named_sources
 from snapreg._keys.walk import Walk
-from snapreg._storage.paths import StrPath
+from snapreg._storage.paths import StrPath, is_remote
 from snapreg.errors import InvalidArgument
 
 Ignore = StrPath | Iterable[StrPath]
@@ -28,7 +28,8 @@ def make_key(
             path with its contents. The order of a plain dict does not count.
         sources: More files, directories, glob patterns or fsspec URLs.
         version: Counts too, and stands for whatever cannot be seen.
-        ignore: Names of variables, and paths, that do not decide the data.
+        ignore: Names of variables, and paths, that do not decide the data. A path is a `Path`, or
+            has a slash.
 
     Raises:
         Unhashable: A source is missing, or a value cannot be seen.
@@ -99,13 +100,21 @@ _SUPPLIED = object()
 def start_walk(version: object, ignore: Ignore) -> Walk:
     try:
         names = [ignore] if isinstance(ignore, str | os.PathLike) else ignore
-        ignored = frozenset(os.fsdecode(name).rstrip("/") for name in names)
+        ignored = frozenset(map(_ignored, names))
     except TypeError as error:
         raise InvalidArgument(f"ignore: takes names of variables, and paths: {error}") from None
     walk = Walk(ignored, vouched=version is not None)
     if version is not None:
         walk.ingredients["version"] = digest_value(version, "version")
     return walk
+
+
+def _ignored(name: StrPath) -> str:
+    """A variable's name as it is, and a path in full, so that neither is taken for the other."""
+    text = os.fsdecode(name)
+    if is_remote(text) or (isinstance(name, str) and "/" not in name):
+        return text.rstrip("/")
+    return locate(text, os.getcwd())
 
 
 def digest_value(value: object, name: str) -> str:
@@ -118,7 +127,8 @@ def digest_value(value: object, name: str) -> str:
 def input_files(walk: Walk, named: list[Source], memo: str | None = None) -> InputFiles:
     """Finishes a walk, and reads the files that it came across."""
     walk.finish()
-    return InputFiles([*named, Mentioned(walk.mentioned, os.getcwd(), walk.vouched)], memo)
+    mentioned = Mentioned(walk.mentioned, os.getcwd(), walk.ignore, walk.vouched)
+    return InputFiles([*named, mentioned], memo)
 
 
 def key_of(walk: Walk, ingredients: Mapping[str, str], files: list[InputFiles]) -> Key:
@@ -128,4 +138,5 @@ def key_of(walk: Walk, ingredients: Mapping[str, str], files: list[InputFiles]) 
         within=walk.keys,
         has_code=walk.has_code,
         ignore=walk.ignore,
+        snapshots=walk.snapshots,
     )

@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-from snapreg._keys.contents import own_memo
 from snapreg._keys.libraries import SITE_DIRECTORIES, standard_directory
 
 _SYSTEM = (
@@ -36,7 +35,6 @@ class NotInputs:
             *(os.path.abspath(os.environ[name]) for name in _VARIABLES if os.environ.get(name)),
             *(f"{prefix}/{name}" for prefix in {sys.prefix, sys.base_prefix} for name in _PYTHON),
             standard_directory().rstrip("/"),
-            own_memo(),
             str(Path(__file__).parents[1]),
         ]
         # A variable may point at a directory that holds the job's own files too.

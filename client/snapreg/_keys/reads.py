@@ -6,10 +6,11 @@ ccache's manifests. Jobs that see different files thus never invalidate each oth
 """
 
 import json
+import logging
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -17,8 +18,12 @@ from snapreg._keys.contents import Signature, digest_files
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import READ_EVENT, changed
 from snapreg._keys.keys import Key
+from snapreg._keys.sources import is_ignored
 from snapreg._keys.watching import Event, Log, Made, matches_of, names_in, signature_of, watching
 from snapreg._storage.paths import absolute
+from snapreg._storage.sealed import holding
+
+log = logging.getLogger("snapreg")
 
 _ABSENT = "absent"
 _NAMED_READS = 20
@@ -38,6 +43,9 @@ class Recording:
 
     def __init__(self, key: Key, directory: str, memo: str | None) -> None:
         self._key, self._directory, self._memo = key, directory, memo
+        self.inputs = [
+            *filter(None, key.snapshots.values())
+        ]  # ids; `finish` adds those that were read
         self._events: list[Event] = []
         self._made = Made(directory)
         self._working_directory = os.getcwd()
@@ -45,15 +53,24 @@ class Recording:
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        with closing(Log(self._directory)) as log:
-            with watching(log):
+        if not self._key.has_code:  # then it is the caller's word for all that decides the data
+            yield
+            return
+        with closing(Log(self._directory)) as noted:
+            with watching(noted):
                 yield
-            self._events = log.events()
+            self._events = noted.events()
 
-    def finish(self) -> list[Read]:
-        """Raises `InputsChanged` if a file in the key, or one that the build read, has changed."""
+    def finish(self) -> list[Read] | None:
+        """None if nothing was recorded.
+
+        Raises `InputsChanged` if a file in the key, or one that the build read, has changed.
+        """
+        if not self._key.has_code:
+            self._key.check_inputs()
+            return None
         events = self._inputs()
-        self._key.check_inputs(self._made.__contains__)
+        self._key.check_inputs(self._is_output())
         files = {}
         for event in events:
             if event.kind == "file":
@@ -69,19 +86,42 @@ class Recording:
             for event in sorted(events, key=lambda event: event[:2])
         ]
 
+    def _is_output(self) -> Callable[[str], bool]:
+        appended = {event.location for event in self._events if event.kind == "appended"}
+        written: list[str] = []
+
+        def is_output(location: str) -> bool:
+            if location not in self._made and location not in appended:
+                return False
+            if not written:
+                log.warning(
+                    "The build wrote %r, which its key takes for an input, so the next job will "
+                    "build again. If it is no input, put its variable or Path in ignore=.",
+                    location,
+                )
+            written.append(location)
+            return True
+
+        return is_output
+
     def _inputs(self) -> list[Event]:
         """What was read, but not the build's own files, nor what the key holds or ignores."""
         read: dict[tuple[str, str], Event] = {}
         for event in self._events:
             self._made.add(event)
-            if not event.kind.startswith("made") and event.location not in self._made:
-                read.setdefault((event.kind, event.location), event)
+            if event.kind == "snapshot":
+                self.inputs.append(event.seen)
+            elif event.kind in ("file", "listing", "pattern") and event.location not in self._made:
+                # A snapshot never changes, and invalidating one retires all that was made from it.
+                if held := holding(event.location):
+                    self.inputs.append(held.id)
+                else:
+                    read.setdefault((event.kind, event.location), event)
         covered = self._key.coverage()
-        ignored = tuple(f"{absolute(name)}/" for name in self._key.ignore)
         return [
             event
             for event in read.values()
-            if not f"{event.location}/".startswith(ignored)
+            if not is_ignored(event.location, self._key.ignore)
             and not covered(event.kind, event.location)
             and not self._is_temporary(event)
         ]

@@ -4,7 +4,7 @@ import glob
 import os
 import pathlib
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from snapreg._keys.contents import Signature, outwait
 from snapreg._keys.digests import digest_bytes
 from snapreg._storage.paths import StrPath, absolute, is_remote, local_path
 from snapreg._storage.roots import MARKER
+from snapreg._storage.sealed import Held, holding
 from snapreg._storage.versions import versions
 from snapreg.errors import InvalidArgument, Unhashable
 
@@ -39,6 +40,7 @@ class Found(NamedTuple):
     name: str  # as it counts in the key
     location: str  # an absolute path, or a URL
     state: Signature | str  # a file that is yet to be read, or a text that stands for its contents
+    held: Held | None = None
 
 
 class Source(Protocol):
@@ -67,20 +69,37 @@ def locate(path: str, working_directory: str) -> str:
     return absolute(os.path.join(working_directory, os.path.expanduser(local_path(path))))
 
 
-def scan_path(name: str, location: str, *, strict: bool = True) -> Iterator[Found]:
+def name_within(held: Held) -> str:
+    """What a path in a snapshot counts as, wherever the root lies."""
+    return f"snapshot {held.content_digest}{held.inside}"
+
+
+def is_ignored(location: str, ignore: Collection[str]) -> bool:
+    return any(f"{location}/".startswith(f"{path}/") for path in ignore)
+
+
+def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -> Iterator[Found]:
     """A file, or all that is under a directory, through links. Nothing if it is not there.
 
-    Unless `strict`, what cannot be data is left out: pipes, `.git` and virtual environments.
+    With `ignore`, the path was only mentioned. Then these paths are left out, and so is what cannot
+    be data: pipes, `.git` and virtual environments.
     """
+    held = holding(location)
+    if held and held.content_digest:
+        yield Found(name_within(held), location, held.content_digest, held)
+        return
+    strict = ignore is None
     pending = [(name, location, frozenset[tuple[int, int]]())]
     while pending:
         name, location, above = pending.pop()
+        if ignore and is_ignored(location, ignore):
+            continue
         try:
             info = os.stat(location)
         except (FileNotFoundError, NotADirectoryError):
             continue
         if stat.S_ISREG(info.st_mode):
-            yield Found(name, location, Signature.of(info))
+            yield Found(name, location, Signature.of(info), held)
         elif not stat.S_ISDIR(info.st_mode):
             if strict:
                 raise Unhashable(
@@ -99,13 +118,17 @@ def scan_path(name: str, location: str, *, strict: bool = True) -> Iterator[Foun
             ]
 
 
-def scan_pattern(pattern: str, working_directory: str, *, strict: bool = True) -> Iterator[Found]:
+def scan_pattern(
+    pattern: str, working_directory: str, ignore: Collection[str] | None = None
+) -> Iterator[Found]:
     expanded = os.path.expanduser(local_path(pattern))
     for match in glob.glob(expanded, root_dir=working_directory, recursive=True):
-        yield from scan_path(match.rstrip("/"), locate(match, working_directory), strict=strict)
+        yield from scan_path(match.rstrip("/"), locate(match, working_directory), ignore)
 
 
 def scan_url(url: str) -> Iterator[Found]:
+    if (held := holding(url)) and held.content_digest:
+        return iter([Found(name_within(held), url, held.content_digest, held)])
     found = versions(url)
     outwait(version.mtime for version in found.values())
     return (Found(name, name, version.tag) for name, version in found.items())
@@ -113,7 +136,7 @@ def scan_url(url: str) -> Iterator[Found]:
 
 def write_stamp(name: str, data: bytes) -> str:
     """Tells one writing of a file from another of the same `data`. Imported ids are made of it."""
-    ((_, location, state),) = _Named(name, os.getcwd(), anywhere=False).scan()
+    ((_, location, state, _),) = _Named(name, os.getcwd(), anywhere=False).scan()
     if isinstance(state, str):
         return f"{state} {name}"
     outwait([state.mtime])
@@ -154,6 +177,7 @@ class Mentioned:
 
     paths: dict[str, Mention]
     working_directory: str
+    ignore: Collection[str]
     vouched: bool
 
     def scan(self) -> Iterator[Found]:
@@ -164,14 +188,14 @@ class Mentioned:
                 if not self.vouched:
                     raise Unhashable(
                         f"{where} names files that cannot be examined: {error}. If they do not "
-                        "decide the data, put the variable or the path in ignore=. If they do, "
+                        "decide the data, put the variable in ignore=. If they do, "
                         "pass version= with a value that you change whenever they change."
                     ) from error
 
     def _scan(self, name: str, path: str) -> Iterator[Found]:
         if is_remote(path):
-            return scan_url(path)
+            return iter(()) if is_ignored(path, self.ignore) else scan_url(path)
         location = locate(path, self.working_directory)
         if glob.has_magic(path) and not os.path.exists(location):
-            return scan_pattern(path, self.working_directory, strict=False)
-        return scan_path(name, location, strict=False)
+            return scan_pattern(path, self.working_directory, self.ignore)
+        return scan_path(name, location, self.ignore)

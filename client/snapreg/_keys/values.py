@@ -21,7 +21,9 @@ from snapreg._keys.digests import digest_bytes, digest_text
 from snapreg._keys.keys import Key, keys_within
 from snapreg._keys.known_types import is_irrelevant, state_reader, type_name
 from snapreg._keys.mentions import Mentions
-from snapreg._keys.sources import Content, Mention
+from snapreg._keys.sources import Content, Mention, locate, name_within
+from snapreg._storage.paths import is_remote
+from snapreg._storage.sealed import COPY_LABEL, Held, holding
 from snapreg.errors import Unhashable
 
 # Types are matched exactly: a subclass may hold state that its text does not show.
@@ -40,6 +42,7 @@ class Speller(ABC):
     def __init__(self, ignore: Collection[str], vouched: bool) -> None:
         self.ignore, self.vouched = ignore, vouched
         self.keys: list[Key] = []
+        self.snapshots: dict[str, str] = {}
         self.environment_names: set[str] = set()
         self.trail = ""  # the way to the variable in hand, for errors
         self._environment = set(os.environ)
@@ -50,7 +53,7 @@ class Speller(ABC):
     def start_over(self) -> None:
         """Forgets what it has seen of files and of objects, either of which may have changed."""
         self.mentioned: dict[str, Mention] = {}
-        self._mentions = Mentions()
+        self._mentions, self._working_directory = Mentions(), os.getcwd()
         # By id. Each holds on to its value, or a temporary one's id could be used again.
         self._spelt: dict[tuple[int, bool], tuple[object, str]] = {}
 
@@ -76,23 +79,40 @@ class Speller(ABC):
             "__snapreg_key__() method, or pass version= with a value that you change along with it."
         )
 
-    def note_texts(self, texts: Collection[str], where: str, *, are_keys: bool = False) -> None:
-        """Notes what texts may name: files, environment variables and other keys."""
-        for text in self._mentions.among(texts, are_keys=are_keys):
-            self._mention(text, text, where)
+    def note_texts(
+        self, texts: Collection[str], where: str, *, are_keys: bool = False
+    ) -> dict[str, str]:
+        """Notes what texts may name: files, environment variables and other keys.
+
+        Returns what counts instead of each text that is a path in a snapshot.
+        """
+        paths = self._mentions.among(texts, are_keys=are_keys)
+        names = {path: self._mention(path, path, where) for path in paths}
         self.environment_names |= self._environment.intersection(texts)
         if len(texts) == 1:
             self.keys += keys_within(*texts)
+        return {path: name for path, name in names.items() if name != path}
 
-    def _mention(self, name: str, path: str, where: str) -> None:
-        if path not in self.ignore and path.rstrip("/") not in self.ignore:
-            self.mentioned.setdefault(name, Mention(path, self.trail + where))
+    def _mention(self, name: str, path: str, where: str) -> str:
+        """Returns what the path counts as."""
+        try:
+            held = holding(path if is_remote(path) else locate(path, self._working_directory))
+        except OSError:  # reading its files will say so, if they count
+            held = None
+        if held and held.content_digest:
+            return self._snapshot(held)
+        self.mentioned.setdefault(name, Mention(path, self.trail + where))
+        return name
+
+    def _snapshot(self, held: Held) -> str:
+        self.snapshots[held.top] = held.id
+        return name_within(held)
 
     def _spell(self, value: Any, where: str, ordered: bool) -> str:
         kind = type(value)
         if kind is str or kind is Key:
-            self.note_texts((value,), where)
-            return f'["str", {quote(value)}]'
+            text = self.note_texts((value,), where).get(value, value)
+            return f'["str", {quote(text)}]'
         if kind in _SPELLED_OUT:
             text = hex(value) if kind is int and value.bit_length() > 14_000 else str(value)
             return f'["{kind.__name__}", {quote(text)}]'
@@ -142,7 +162,8 @@ class Speller(ABC):
             return None
         if str in kinds:
             texts = [item for item in items if type(item) is str]
-            self.note_texts(texts, where, are_keys=are_keys)
+            if names := self.note_texts(texts, where, are_keys=are_keys):
+                items = [names.get(item, item) for item in items]
         try:
             return f'{{"plain": {json.dumps(list(items))}}}'
         except ValueError:  # an integer with too many digits
@@ -177,6 +198,12 @@ class Speller(ABC):
         kind, tag = type(value), type_name(type(value))
         if issubclass(kind, pathlib.Path) and not hasattr(kind, "__snapreg_key__"):
             return self._path(value, where)
+        if tag == "snapreg._datasets.directory.Directory":  # it needs no credentials to be known
+            snapshot, top = value.snapshot, str(value)
+            held = Held(
+                snapshot.labels.get(COPY_LABEL, snapshot.id), snapshot.content_digest, top, ""
+            )
+            return self._spell(self._snapshot(held) if held.content_digest else top, where, ordered)
         if tag == "decimal.Decimal":
             return json.dumps([kind.__name__, str(value)])
         if kind is object:  # a sentinel, which has nothing but its identity
@@ -195,7 +222,7 @@ class Speller(ABC):
         except (Unhashable, RecursionError):
             raise
         except Exception as error:
-            if not self.vouched:
+            if not self.vouched or hasattr(kind, "__snapreg_key__"):
                 problem = f"is a {type_name(kind)}, whose state cannot be seen ({error})"
                 raise self.refusal(where, problem) from error
             state = '"unseen"'
@@ -246,7 +273,7 @@ class Speller(ABC):
     def _path(self, path: pathlib.Path, where: str) -> str:
         name = f"content {self._number(path)}" if isinstance(path, Content) else str(path)
         if not path.is_absolute() or str(path) != path.anchor:
-            self._mention(name, str(path), where)
+            name = self._mention(name, str(path), where)
         return json.dumps(["Content" if isinstance(path, Content) else "Path", name])
 
     def _number(self, value: object) -> int:

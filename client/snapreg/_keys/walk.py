@@ -12,6 +12,7 @@ from typing import Any
 from snapreg._keys import anatomy
 from snapreg._keys.bytecode import Chain, Import, Summary, summarize
 from snapreg._keys.digests import digest_json, digest_text
+from snapreg._keys.generators import seeded_states
 from snapreg._keys.known_types import type_name
 from snapreg._keys.libraries import library_of
 from snapreg._keys.sources import Content
@@ -39,6 +40,7 @@ class Walk(Speller):
         self.ingredients: dict[str, str] = {}
         self.has_code = False
         self._reads_environment = False
+        self._library_names: set[str] = set()
         self._labels: dict[tuple[int, str], tuple[object, str]] = {}
         self._taken: dict[str, int] = {}
         self._done: set[tuple[str, str, str]] = set()
@@ -66,8 +68,11 @@ class Walk(Speller):
                 self.trail = self._way
                 follow(code, label)
             self.trail = self._way = ""
+            for name, state in seeded_states(self._library_names).items():
+                self._variable("seed", name, name, state)
             names = self.environment_names if self._reads_environment else set()
-            if not (new := sorted(n for n in names if f"environment {n}" not in self.ingredients)):
+            new = sorted(name for name in names if f"environment {name}" not in self.ingredients)
+            if not new and not self._pending:
                 return self.ingredients
             for name in new:
                 value = None if name in self.ignore else os.environ.get(name)
@@ -100,6 +105,7 @@ class Walk(Speller):
         if found := anatomy.library_name(value, name):
             self._is_library(found[0])
             self._check_static(".".join(found), found[1])
+            self._library_names.add(".".join(found))
             return ".".join(found)
         module = getattr(value, "__module__", None)
         if not isinstance(value, FunctionType) and self._is_native(module):
@@ -220,7 +226,8 @@ class Walk(Speller):
         self._variable("import", f"{label}: {module.__name__}", module.__name__, module, uses)
 
     def _library_use(self, module: str, chain: Chain) -> None:
-        """The few attributes of Python's own modules that differ from one job to the next."""
+        """Most of a library counts by its version, but a few names stand for a job's own state."""
+        self._library_names.add(".".join([module, *(name for _, name in chain)]))
         name = f"{module}.{chain[0][1]}" if chain else module
         self._is_library(name)
         self._check_static(name, name)
@@ -237,9 +244,9 @@ class Walk(Speller):
         parts: dict[str, tuple[str, Any]] = {}
         for chain in sorted(uses):
             part, spelt, dotted = value, "", name
-            for step in chain:
+            for index, step in enumerate(chain):
                 if isinstance(part, ModuleType) and library_of(part.__name__):
-                    self._library_use(part.__name__, (step,))
+                    self._library_use(part.__name__, chain[index:])
                 if (inner := anatomy.narrow(part, step)) is anatomy.WHOLE:
                     break
                 is_global = isinstance(part, ModuleType)

@@ -21,7 +21,7 @@ from snapreg._keys.files import READ_EVENT
 from snapreg._keys.not_inputs import NotInputs
 from snapreg._storage.paths import absolute
 
-Kind = Literal["file", "listing", "pattern", "made file", "made directory"]
+Kind = Literal["file", "listing", "pattern", "made file", "made directory", "appended", "snapshot"]
 
 # They open files for their callers.
 _HELPERS = {"pathlib", "os", "glob", "shutil", "contextlib", "codecs", "tokenize", "tempfile"}
@@ -57,6 +57,9 @@ class Log:
             path = location
         event = Event(kind, path, location, look(location))
         self._made.add(event)
+        self.append(event)
+
+    def append(self, event: Event) -> None:
         line = json.dumps(event).encode() + b"\n"
         try:
             if self._file.write(line) != len(line):
@@ -110,6 +113,13 @@ def watching(log: Log) -> Iterator[None]:
     finally:
         _mine.reset(token)
         _active.remove(log)
+
+
+def note_inputs(*snapshot_ids: str) -> None:
+    """If this thread runs a build, that build has asked for these snapshots."""
+    if (log := _mine.get()) and log in _active:
+        for snapshot_id in filter(None, snapshot_ids):
+            log.append(Event("snapshot", "", "", snapshot_id))
 
 
 def names_in(location: str) -> list[str] | None:
@@ -192,7 +202,9 @@ def _on_open(log: Log, caller: str, helpers: list[str], path: Any, _: Any, flags
         path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
     if flags & os.O_TRUNC or (flags & os.O_CREAT and not os.path.exists(path)):
         log.note("made file", path, os.path.realpath)
-    elif access == os.O_RDONLY or (access == os.O_RDWR and os.path.getsize(path)):  # not a lock
+    elif access == os.O_WRONLY:
+        log.note("appended", path)
+    elif access == os.O_RDONLY or os.path.getsize(path):  # an empty one is a lock
         log.note("file", path, signature_of)
 
 

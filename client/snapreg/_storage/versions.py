@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from snapreg._storage.roots import MARKER
-from snapreg.errors import Unhashable
+from snapreg.errors import InvalidArgument, Unhashable
 
 # What fsspec's file systems call a tag that follows the contents, and else a time.
 _TAGS = ("ETag", "etag", "md5Hash", "blob_id", "sha")
@@ -33,25 +33,23 @@ def is_store(url: str) -> bool:
 
 def versions(url: str) -> dict[str, Version]:
     """Of an object, all under a prefix, or the matches of a pattern. Empty if there is none."""
-    from fsspec.core import url_to_fs
+    from snapreg._storage.stores import Store
 
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
     shown = url.replace(parts.netloc, host, 1) if parts.password else url
     try:
-        filesystem, path = url_to_fs(url)
-        filesystem.invalidate_cache()
+        store = Store(url, {})
         if parts.scheme in _WEB:
-            found = {shown: _page(filesystem, path, shown)}
+            found = {shown: store.do(lambda filesystem: _page(filesystem, url, shown))}
         else:
-            files = _matches(filesystem, path.rstrip("/"))
-            found = {f"{parts.scheme}://{host}:{name}": info for name, info in files}
+            files = store.do(lambda filesystem: list(_matches(filesystem, store.path_of(url))))
+            found = {f"{store.scheme}://{host}:{name}": info for name, info in files}
     except FileNotFoundError:
         return {}
-    except Unhashable:
-        raise
-    except Exception as error:  # each store has errors of its own
-        raise Unhashable(f"Cannot open the source {shown!r}: {error}") from error
+    except (OSError, InvalidArgument) as error:
+        problem = str(error).removeprefix("root: ")
+        raise Unhashable(f"Cannot open the source {shown!r}: {problem}") from error
     return {name: _version(info, shown) for name, info in found.items()}
 
 

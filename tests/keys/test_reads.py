@@ -1,0 +1,197 @@
+"""Files that a build turns out to read. Their names are spelt backwards, so no key holds them."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import snapreg
+from snapreg._common import misses
+from tests.support import needs
+
+
+def secret(name="txt.a"):
+    return Path(name[::-1])
+
+
+def text(directory):
+    return Path(directory, "text").read_text()
+
+
+def copy(directory):
+    shutil.copyfile(secret(), f"{directory}/text")
+
+
+def reads(directory):
+    found = json.loads(Path(directory).with_name("reads.json").read_text())
+    return [(kind, path) for kind, path, *_ in found]
+
+
+def test_jobs_that_see_different_files_each_keep_their_snapshot(cached, registry):
+    def get(contents):
+        secret().write_text(contents)
+        directory = cached()(copy)()
+        assert text(directory) == contents
+        directory.release()
+        return directory
+
+    first = [get(contents) for contents in "abc"]
+    assert [get(contents) for contents in "cba"] == first[::-1]
+    assert [s.state for s in registry.list_snapshots()] == [snapreg.FINALIZED] * 3
+    assert list(registry.list_snapshots(pinned=True)) == []
+    assert misses.explain(first[1].snapshot, first[0].snapshot) == 'The file "a.txt" changed.'
+
+
+def test_a_changed_file_may_lead_the_build_to_others(cached):
+    @cached()
+    def follow(directory):
+        shutil.copyfile(secret().read_text(), f"{directory}/text")
+
+    for name, contents in [("b", "1"), ("c", "2"), ("c", "3"), ("b", "4"), ("c", "3")]:
+        secret().write_text(name), Path(name).write_text(contents)
+        assert text(follow()) == contents
+    assert follow() == follow()
+
+
+def test_a_file_that_changes_while_it_is_in_use_fails_the_build(cached, registry):
+    def build(directory):
+        copy(directory)
+        subprocess.run(["truncate", "--size=1", secret()], check=True)
+
+    secret().write_text("abc")
+    with pytest.raises(snapreg.InputsChanged, match=r"a\.txt' was modified.*ignore="):
+        cached()(build)()
+    assert list(registry.list_snapshots(state=snapreg.FINALIZED)) == []
+    secret().write_text("abc")
+    assert text(cached(ignore="./a.txt")(build)()) == "abc"
+
+
+def test_what_belongs_to_libraries_the_system_or_the_build_is_no_input(cached):
+    @cached()
+    def build(directory, scratch):
+        Path(json.__file__).read_text(), Path(pytest.__file__).read_text()
+        Path("/".join(["", "proc", "self", "stat"])).read_text()
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).read_text()
+        scratch.mkdir()
+        (scratch / "part").write_text("a")
+        os.rename(scratch / "part", secret("dekam"))
+        secret("dekam").read_text()
+        subprocess.run(["touch", secret("evitan")], check=True)
+        secret("evitan").read_text(), secret("evitan").unlink()
+        (scratch / "download").write_text("a")
+        copy(directory)
+        text(directory), os.listdir(directory)
+
+    secret().write_text("a")
+    assert reads(build(Path("scratch"))) == [("file", "a.txt")]
+
+
+def test_a_log_that_the_build_writes_fails_nothing(cached, caplog):
+    def spelt_out(directory):
+        with open("job.log", "a") as log:
+            log.write("built")
+
+    def given(directory, path):
+        with path.open("a") as log:
+            log.write("built")
+
+    assert cached()(spelt_out)() == cached()(spelt_out)()
+    assert "ignore=" not in caplog.text
+    cached()(given)(Path("job.log"))
+    assert "job.log', which its key takes for an input" in caplog.text
+
+
+def test_an_ignored_variable_does_not_hide_a_directory_of_its_name(cached):
+    os.mkdir("data")
+    build = cached(ignore="data")(lambda to, data: shutil.copy(secret("txet/atad"), to))
+    for contents in "ab":
+        Path("data/text").write_text(contents)
+        assert text(build(contents)) == contents
+
+
+def test_listings_databases_and_links_are_inputs(cached):
+    def listing(directory):
+        Path(directory, "text").write_text(str(len(os.listdir(secret("pot")))))
+
+    def query(directory):
+        with closing(sqlite3.connect(secret("bd.a"))) as database:
+            (count,) = database.execute("select count(*) from t").fetchone()
+        Path(directory, "text").write_text(str(count))
+
+    def link(directory):
+        os.symlink(secret().absolute(), f"{directory}/text")
+
+    os.mkdir("top")
+    for count in "12":
+        Path("top", count).touch(), secret().write_text(count)
+        with closing(sqlite3.connect("a.db")) as database:
+            database.executescript("create table if not exists t (n); insert into t values (1)")
+        assert [text(cached()(build)()) for build in (listing, query, link)] == [count] * 3
+
+
+def test_builds_side_by_side_record_their_own_reads(cached):
+    both = threading.Barrier(2, timeout=30)
+
+    @cached()
+    def build(directory, name):
+        both.wait(), secret(name).read_text(), both.wait()
+
+    Path("1a").touch(), Path("2a").touch()
+    with ThreadPoolExecutor(2) as pool:
+        built = list(pool.map(build, ["a1", "a2"]))
+    assert [reads(directory) for directory in built] == [[("file", "1a")], [("file", "2a")]]
+
+
+def test_a_build_that_reuses_a_dataset_depends_on_what_that_one_read(cached):
+    inner = cached()(copy)
+    outer = cached()(lambda directory: shutil.copy(f"{inner()}/text", directory))
+    for contents in "ab":
+        secret().write_text(contents)
+        if contents == "a":
+            inner()
+        assert text(outer()) == contents
+
+
+def test_content_is_not_tied_to_where_the_first_build_read_it(cached):
+    @cached()
+    def build(directory, top):
+        return [shutil.copy(path, directory) for path in top.iterdir()]
+
+    os.mkdir("one"), Path("one/text").write_text("a")
+    first = build(snapreg.content("one"))
+    os.rename("one", "two")
+    assert build(snapreg.content("two")) == first
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_text("[[")])
+def test_a_snapshot_whose_record_of_reads_is_lost_is_rebuilt(cached, damage):
+    secret().write_text("a")
+    first = cached()(copy)()
+    record = Path(first).with_name("reads.json")
+    record.chmod(0o644), damage(record)
+    secret().write_text("b")
+    assert text(cached()(copy)()) == "b"
+
+
+def test_tensorflow_sees_a_file_that_a_generator_opens(registry):
+    tf = needs.package("tensorflow")
+    import snapreg.tf
+
+    def stored():
+        spec = tf.TensorSpec([], tf.string)
+        rows = tf.data.Dataset.from_generator(lambda: [secret().read_text()], output_signature=spec)
+        return [row.numpy() for row in snapreg.tf.snapshot(rows, "root", registry=registry)]
+
+    for contents in (b"a", b"b", b"a"):
+        secret().write_bytes(contents)
+        assert stored() == [contents]
+    assert len(list(registry.list_snapshots())) == 2
