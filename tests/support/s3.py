@@ -1,5 +1,6 @@
 """S3 as served by moto on loopback, for this process and its children."""
 
+import threading
 from contextlib import contextmanager
 
 import fsspec
@@ -23,3 +24,26 @@ def moto_bucket():
         fsspec.filesystem("s3").mkdir("datasets")
         yield "s3://datasets"
     server.stop()
+
+
+@contextmanager
+def gateway(intercept):
+    """Another endpoint of the same moto. `intercept` may change a request, or give its answer."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug import Request, Response
+    from werkzeug.serving import make_server
+
+    moto = DomainDispatcherApplication(create_backend_app)
+
+    def app(environ, respond):
+        if answer := intercept(Request(environ)):
+            status, body = answer
+            return Response(body, status, content_type="application/xml")(environ, respond)
+        return moto(environ, respond)
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    try:
+        yield {"endpoint_url": f"http://127.0.0.1:{server.port}"}
+    finally:
+        server.shutdown()

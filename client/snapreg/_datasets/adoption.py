@@ -85,6 +85,8 @@ def _examine(
             size = sum(size for size, _ in root.listing(directory).values())
             return Finding("unfinished", uri, "not marked complete, so not imported", size)
         snapshot = layout.description(root, directory)
+        if any(map(retirement.is_retired, retirement.in_every_copy(registry, snapshot))):
+            return Finding("left", uri, "it was invalidated in another copy of this root")
         if snapshot.volume != volume:
             for file in snapshot.files:
                 if file.checksum.startswith("etag:"):  # a copy of an object may get another tag

@@ -56,9 +56,14 @@ def _the_same_or_made_from(
     registry: RegistryClient, snapshot: pb.Snapshot
 ) -> Iterator[pb.Snapshot]:
     yield from registry.list_snapshots(made_from=snapshot.id)
-    if layout.is_ours(snapshot):  # each copy of its root may have an entry of its own
-        of_its_hash = registry.list_snapshots(graph_hash=snapshot.record.graph_hash)
-        yield from (other for other in of_its_hash if other.path == snapshot.path)
+    if layout.is_ours(snapshot):
+        yield from in_every_copy(registry, snapshot)
+
+
+def in_every_copy(registry: RegistryClient, snapshot: pb.Snapshot) -> Iterator[pb.Snapshot]:
+    """The entries of its directory. Each copy of its root may have one."""
+    of_its_hash = registry.list_snapshots(graph_hash=snapshot.record.graph_hash)
+    return (other for other in of_its_hash if other.path == snapshot.path)
 
 
 def _record(snapshot: pb.Snapshot, root: Root | None) -> None:

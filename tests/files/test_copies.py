@@ -1,0 +1,158 @@
+"""Roots that are copied, moved or shared, and registries that are restored."""
+
+import os
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import snapreg
+from snapreg.files.importing import import_paths
+from snapreg.files.verification import verify
+from snapreg_server.testing import Server
+from tests.support.jobs import Jobs, gc, kinds
+from tests.support.processes import server_command
+
+
+@pytest.fixture
+def original(tmp_path):
+    return tmp_path / "original"
+
+
+def copy_of(root, name="copy"):
+    return shutil.copytree(root, root.with_name(name), symlinks=True)
+
+
+def test_verifying_a_copy_costs_the_original_nothing(jobs, operator, original):
+    jobs.get("old", original)
+    copy = copy_of(original)
+    words = {key: jobs.read(key, original) for key in "abc"}
+    found = verify(operator, copy)
+    assert kinds(gc(operator, original)) == ["kept"] * 4
+    assert kinds(found) == ["left", "left", "left", "whole"]
+    assert {key: jobs.read(key, original) for key in "abc"} == words
+
+
+@pytest.mark.parametrize("next_to_look", ["gc", "job", "import"])
+def test_collecting_a_copy_costs_the_original_nothing(jobs, operator, original, next_to_look):
+    word = jobs.read("a", original)
+    assert kinds(gc(operator, copy_of(original), max_size=0)) == ["deleted"]
+    if next_to_look == "gc":
+        assert kinds(gc(operator, original)) == ["recovered"]
+    elif next_to_look == "import":
+        assert kinds(import_paths(operator, original)) == ["imported"]
+    assert jobs.read("a", original) == word
+    assert operator.lookup("a").uri.startswith(str(original))
+
+
+def test_a_root_and_its_copy_each_keep_what_they_hold(jobs, operator, original):
+    shared = jobs.read("shared", original)
+    roots = [original, copy_of(original)]
+    words = [jobs.read("key", root) for root in roots * 3]
+    assert jobs.builds == 1 + 2 and words == words[:2] * 3
+    for root in roots:
+        assert kinds(gc(operator, root)) == ["kept", "kept"]
+        assert jobs.read("shared", root) == shared
+
+
+def test_a_pin_from_before_a_copy_became_a_volume_still_holds(jobs, operator, original):
+    jobs.get("shared", original)
+    copy = copy_of(original)
+    pinned = jobs.server.client().materialize("shared", copy, jobs.build)
+    jobs.get("key", original), jobs.get("key", copy)
+    assert kinds(gc(operator, copy, max_size=0)) == ["deleted", "spared"]
+    assert Path(pinned, "part").exists()
+
+
+def test_an_invalidation_holds_in_every_copy(jobs, operator, original):
+    retired = jobs.read("shared", original)
+    copy = copy_of(original)
+    jobs.get("key", original), jobs.get("key", copy)
+    operator.invalidate(operator.lookup("shared").id)
+    assert retired not in {jobs.read("shared", original), jobs.read("shared", copy)}
+
+
+def test_a_copy_that_lost_the_times_is_read_once(jobs, original, monkeypatch):
+    word = jobs.read("a", original)
+    copy = copy_of(original)
+    (part,) = copy.glob("*/data/part")
+    os.utime(part, (1000, 1000))
+    assert jobs.read("a", copy) == word
+    monkeypatch.setattr(
+        "snapreg._storage.checksums.of_file", lambda name: pytest.fail("read again")
+    )
+    assert jobs.read("a", copy) == word
+
+
+def test_a_directory_that_was_out_of_sight_comes_back(jobs, operator, original):
+    directory = Path(jobs.get("a", original)).parent
+    word = jobs.read("a", original)
+    hidden = directory.rename(original.with_name("hidden"))
+    assert kinds(verify(operator, original)) == ["damaged"]
+    hidden.rename(directory)
+    assert kinds(gc(operator, original)) == ["recovered"]
+    assert jobs.read("a", original) == word
+
+
+@pytest.mark.parametrize("seen_by", ["another key's job", "import"])
+def test_lookup_follows_a_move(jobs, operator, original, seen_by):
+    jobs.get("a", original)
+    for place in (original.with_name("moved"), original):
+        root = Path(operator.lookup("a").uri).parents[1].rename(place)
+        jobs.get("b", root) if seen_by != "import" else import_paths(operator, root)
+        assert Path(operator.lookup("a").uri, "part").exists()
+
+
+def test_hosts_that_mount_a_root_at_two_paths_do_not_keep_moving_it(
+    jobs, operator, original, monkeypatch
+):
+    paths, root, seen = [original, original.with_name("mounted")], original, []
+    jobs.get("a", original)
+    monkeypatch.setattr(socket, "gethostname", lambda: root.name.replace("original", host))
+    host = os.uname().nodename
+    for root_now in (paths[1], paths[0], paths[1], paths[0]):
+        root = root.rename(root_now)
+        jobs.get("a", root)
+        seen.append(operator.lookup("a").uri)
+    assert len(set(seen)) == 1 and jobs.builds == 1
+
+
+@pytest.mark.parametrize("then", ["import", "nothing", "gc"])
+@pytest.mark.parametrize("reachable", [True, False])
+def test_a_restore_does_not_revive_what_was_invalidated(tmp_path, original, then, reachable):
+    database, backup = tmp_path / "first.db", tmp_path / "backup.db"
+    with Server(str(database)) as server:
+        jobs, operator = Jobs(server), server.client()
+        jobs.get("a", original)
+        subprocess.run(server_command("backup", "--database", database, backup), check=True)
+        away = original.rename(original if reachable else original.with_name("away"))
+        operator.invalidate(operator.lookup("a").id)
+        away.rename(original)
+        rebuilt = jobs.read("a", original)
+    restored = tmp_path / "second.db"
+    subprocess.run(server_command("restore", "--database", restored, backup), check=True)
+    with Server(str(restored)) as server:
+        jobs, operator = Jobs(server), server.client()
+        server.advance(3600)  # deleting waits for jobs to pin again
+        if then == "gc":
+            assert kinds(gc(operator, original)) == ["deleted", "left"]
+        if then == "nothing":
+            assert jobs.read("a", original) and jobs.builds == 1
+            return
+        import_paths(operator, original)
+        assert jobs.read("a", original) == rebuilt
+        gc(operator, original)
+        assert [part.read_text() for part in original.glob("*/data/part")] == [rebuilt]
+
+
+def test_a_second_registry_spares_what_the_first_ones_jobs_use(jobs, original):
+    with Server() as second:
+        with snapreg.Client(jobs.server.address, run_id="training") as registry:
+            directory = registry.materialize("a", original, jobs.build)
+            import_paths(second.client(), original)
+            (finding,) = gc(second.client(), original, max_size=0)
+            assert Path(directory, "part").exists()
+            assert finding.outcome == "spared" and "'training'" in finding.detail
+        assert kinds(gc(second.client(), original, max_size=0)) == ["deleted"]
