@@ -1,4 +1,4 @@
-"""A snapshot's own directory. docs/storage.md describes it."""
+"""A snapshot's own directory. docs/formats.md describes it."""
 
 import hashlib
 import json
