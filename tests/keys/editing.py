@@ -81,6 +81,9 @@ class Runner(contextlib.AbstractContextManager):
 def serve(libraries):
     for name in libraries:
         __import__(name)
+    # Each run imports snapreg anew, or it would take itself for a job's fork and start a relay.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "snapreg"]:
+        del sys.modules[name]
     for line in sys.stdin:
         if child := os.fork():
             os.waitpid(child, 0)

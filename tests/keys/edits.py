@@ -158,7 +158,7 @@ CHANGES = {
         "import random\nrng = random.Random(«1¦2»)\ndef make(): return rng.getstate()[1][1]"
     ),
     "the global seed": Case(
-        "import random\nrandom.seed(«1¦2»)\ndef make(): return random.getstate()[1][1]"
+        "import random, snapreg\nrandom.seed(«1¦2»)\ndef make(): return random.getstate()[1][1]"
     ),
     "a tokenizer's normalizer": Case(
         TOKENIZER + "«¦tokenizer.normalizer = normalizers.Lowercase()»"

@@ -78,6 +78,44 @@ def test_a_refusal_names_the_way_there_and_each_remedy_works(make):
     getattr(holder.db, "close", int)()
 
 
+def test_a_method_that_calls_super_counts_all_of_its_object():
+    class Base:
+        def make(self):
+            return self.rate
+
+    class Job(Base):
+        def make(self):
+            return self.size, super().make()
+
+    job = Job()
+    job.size = job.rate = 1
+    before = CallKeys(job.make).key()
+    job.rate = 2
+    assert CallKeys(job.make).key() != before
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "@dataclasses.dataclass\nclass make:\n  n: {}".format,
+        "T, N = typing.TypeVar('T'), typing.NewType('N', {})\n"
+        "class make(typing.Generic[T]):\n  a: T\n  b: N\n  c: typing.Optional['make']".format,
+        "class make(typing.TypedDict):\n  n: {}".format,
+        "class make(typing.NamedTuple):\n  n: type = {}".format,
+        "class make(pydantic.BaseModel):\n  n: {}".format,
+        "class make(pydantic.BaseModel):\n  _n = {}".format,
+        "class make(pydantic.BaseModel):\n  int: str\n  float: str\n"
+        "  @pydantic.field_validator('{}')\n  def f(value): pass".format,
+        "@attrs.define\nclass make:\n  n: int = attrs.field(converter={})".format,
+    ],
+)
+def test_what_a_library_makes_of_a_class_body_counts(body):
+    needs.installed("attrs"), needs.installed("pydantic")
+    head = "import attrs, dataclasses, pydantic, typing\n"
+    keys = [make_key(program(head + body(k), __name__=__name__)) for k in ("int", "int", "float")]
+    assert keys[0] == keys[1] != keys[2]
+
+
 def test_a_class_may_say_what_counts_of_it():
     class Table:
         def __init__(self, revision):
@@ -175,7 +213,7 @@ import {library}
 draw = {draw}
 def seeds_itself(): {seed}(0), {draw}()
 for number in (None, 1, 1, 2):
-    number and {seed}(number)
+    {seed}(number) if number else [draw(*[1] * ({library!r} != 'random')) for _ in range(999)]
     keys = [snapreg.make_key(f) for f in (lambda: {draw}(), lambda: draw(), seeds_itself)]
     print(*(digest for key in keys for name, digest in key.ingredients.items() if "seed " in name))
 """

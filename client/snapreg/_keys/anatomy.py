@@ -22,6 +22,10 @@ _RECORDS = ("argparse.Namespace", "argparse._AttributeHolder", "types.SimpleName
 _STATELESS_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
 _SLOTS = ("member_descriptor", "_tuplegetter")
 _BOOKKEEPING = {"__doc__", "__module__", "__qualname__", "__firstlineno__", "_abc_impl"}
+_FIELDS = (
+    *("__annotations__", "__dataclass_fields__", "_fields", "_field_defaults"),
+    *("__pydantic_fields__", "__private_attributes__"),
+)
 _OF_NAMEDTUPLES = {"__new__", "_fields", "_field_defaults", "_make", "_replace", "_asdict"}
 
 
@@ -121,9 +125,12 @@ def members(kind: type) -> dict[str, Any]:
     found = dict(_written(kind))
     if issubclass(kind, enum.Enum):
         found["members"] = {name: member.value for name, member in kind.__members__.items()}
-    for name in ("__dataclass_fields__", "__pydantic_fields__", "_fields", "_field_defaults"):
-        if name in vars(kind):
+    for name in _FIELDS:
+        if vars(kind).get(name):  # reading `__annotations__` adds an empty one
             found[name] = vars(kind)[name]
+    if decorators := vars(kind).get("__pydantic_decorators__"):  # which field each validator takes
+        groups = (getattr(decorators, field.name) for field in dataclasses.fields(decorators))
+        found["validators"] = {name: each.info for group in groups for name, each in group.items()}
     if parameters := vars(kind).get("__dataclass_params__"):
         found["__dataclass_params__"] = repr(parameters)
     return found

@@ -65,7 +65,8 @@ class Summary:
 
     def uses(self, variable: str) -> set[Chain]:
         """How an argument or a variable of the closure is used. If not at all, it counts whole."""
-        if () in self.globals.get("vars", ()) or "locals" in self.globals:
+        # These three use variables without naming them.
+        if not self.globals.keys().isdisjoint(("locals", "super", "vars")):
             return {()}
         return self.locals.get(variable) or {()}
 

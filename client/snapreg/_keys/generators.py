@@ -4,6 +4,7 @@ One that was seeded counts by its state. One that was not counts for nothing, or
 share a key: the snapshot then freezes one draw.
 """
 
+import copy
 import os
 import random
 import re
@@ -11,14 +12,27 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-# Python's generator does not say whether it was seeded, only whether it has moved since this.
-_unseeded = [random.getstate()]
-os.register_at_fork(after_in_child=lambda: _unseeded.append(random.getstate()))
+# Python's generator does not say whether it was seeded. If not, its state follows from this one.
+_unseeded = random.Random()
+_MOST_ROUNDS = 300  # of 624 numbers each; a generator that has gone further is taken for seeded
+
+
+def _note_unseeded() -> None:
+    _unseeded.setstate(random.getstate())
+
+
+_note_unseeded()
+os.register_at_fork(after_in_child=_note_unseeded)  # Python has just seeded it afresh
 
 
 def _python() -> object:
-    state = random.getstate()
-    return None if state in _unseeded else state
+    state, follower = random.getstate(), copy.copy(_unseeded)
+    for _ in range(_MOST_ROUNDS):
+        if follower.getstate()[1][0:8] == state[1][0:8]:
+            _note_unseeded()
+            return None
+        follower.getrandbits(32 * 624)
+    return state
 
 
 def _numpy() -> object:

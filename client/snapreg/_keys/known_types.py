@@ -101,9 +101,15 @@ def _settings(settings: Any) -> object:
     return sys.modules["omegaconf"].OmegaConf.to_container(settings, resolve=True)
 
 
+def _vectorizer(vectorizer: Any) -> object:
+    """Without the address of its stop words, which it notes when it is used."""
+    return {name: v for name, v in sorted(vars(vectorizer).items()) if name != "_stop_words_id"}
+
+
 def _field(field: "dataclasses.Field[Any]") -> object:
     given = (field.default, field.default_factory)
-    return field.init, field.compare, [[x] * (x is not dataclasses.MISSING) for x in given]
+    defaults = [[each] * (each is not dataclasses.MISSING) for each in given]
+    return field.init, field.compare, field.metadata, defaults
 
 
 def _unseen(value: object) -> object:
@@ -122,6 +128,15 @@ _EXACTLY: dict[str, Callable[[Any], object]] = {
     "weakref.ReferenceType": lambda reference: reference(),
     "builtins.weakref": lambda reference: reference(),
     "_struct.Struct": lambda layout: layout.format,
+    "_json.Scanner": lambda scanner: None,  # its decoder holds all its settings
+    "_contextvars.ContextVar": lambda variable: variable.get(None),
+    "typing.TypeVar": repr,
+    "typing.ParamSpec": repr,
+    "typing.TypeVarTuple": repr,
+    "typing.ForwardRef": repr,
+    "typing.NewType": lambda kind: kind.__supertype__,
+    "typing.TypeAliasType": lambda alias: alias.__value__,
+    "absl.flags._flagvalues.FlagHolder": lambda flag: flag.value,
     "dataclasses.Field": _field,
     "functools.cached_property": lambda attribute: attribute.func,
     "functools._lru_cache_wrapper": lambda function: function.__wrapped__,
@@ -134,6 +149,7 @@ _WITH_SUBCLASSES: dict[str, Callable[[Any], object]] = {
     "builtins.property": lambda attribute: (attribute.fget, attribute.fset, attribute.fdel),
     "builtins.staticmethod": lambda method: method.__func__,
     "builtins.classmethod": lambda method: method.__func__,
+    "sklearn.feature_extraction.text._VectorizerMixin": _vectorizer,
     "torch.Tensor": _tensor,
     "tqdm.std.tqdm": lambda bar: bar.iterable,
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase": _tokenizer,

@@ -54,6 +54,7 @@ class Walk(Speller):
             if isinstance(held, dict | set | list | deque):
                 setattr(other, name, held.copy())
         other.start_over()
+        other._library_names.clear()  # a build may since have drawn from a generator
         return other
 
     def add(self, kind: str, name: str, value: Any, uses: Iterable[Chain] = ((),)) -> None:

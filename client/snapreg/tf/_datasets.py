@@ -12,6 +12,7 @@ from snapreg._datasets.building import Recipe
 from snapreg._datasets.getting import OnUnavailable, get_all, get_existing
 from snapreg._datasets.materialize import with_part_label
 from snapreg._datasets.progress import report_progress
+from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.making import Ignore
 from snapreg._keys.sources import Sources
@@ -57,9 +58,12 @@ def snapshot(
     if sources is not None and not isinstance(sources, str | os.PathLike | set | frozenset):
         sources = list(sources)  # every part reads it
 
-    recipes, callbacks, by_file = [], Callbacks(version, ignore), True
+    memo = shared_memo(where, create=True)
+    recipes, callbacks, by_file = [], Callbacks(version, ignore, memo), True
     for index, part in enumerate(parts):
-        pipeline = HashedPipeline(part, sources=sources, version=version, callbacks=callbacks)
+        pipeline = HashedPipeline(
+            part, sources=sources, version=version, callbacks=callbacks, memo=memo
+        )
         by_file &= sharding.splits_by_file(pipeline.graph)
         recipes.append(
             _recipe(

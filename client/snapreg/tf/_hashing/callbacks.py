@@ -12,8 +12,8 @@ from snapreg.tf._hashing.graph import Graph
 class Callbacks:
     """Walks each function once, however many graphs call it. Use it before any of them runs."""
 
-    def __init__(self, version: object, ignore: Ignore) -> None:
-        self._version, self._ignore = version, ignore
+    def __init__(self, version: object, ignore: Ignore, memo: str | None = None) -> None:
+        self._version, self._ignore, self._memo = version, ignore, memo
         self._walked: dict[int, tuple[object, Key]] = {}
 
     def keys(self, graph: Graph) -> dict[bytes, Key]:
@@ -25,7 +25,7 @@ class Callbacks:
         if not callable(function):
             raise Unhashable("Cannot hash the pipeline: it calls Python in another process.")
         if id(function) not in self._walked:
-            keys = CallKeys(function, version=self._version, ignore=self._ignore)
+            keys = CallKeys(function, version=self._version, ignore=self._ignore, memo=self._memo)
             self._walked[id(function)] = function, keys.of_function()
         return self._walked[id(function)][1]
 

@@ -34,6 +34,7 @@ class HashedPipeline:
         version: object = None,
         ignore: Ignore = (),
         callbacks: Callbacks | None = None,
+        memo: str | None = None,
     ) -> None:
         """The parts of one dataset share `callbacks`, so that each function is walked once."""
         graph = Graph(dataset)
@@ -66,7 +67,7 @@ class HashedPipeline:
         }
         self.key = Key.of(
             ingredients,
-            [InputFiles([found, *named])],
+            [InputFiles([found, *named], memo)],
             self._unchanged_graph if watch else None,
             within=list(python.values()),
         )
