@@ -10,6 +10,7 @@ import pytest
 
 from snapreg import Unhashable, make_key
 from tests.support import needs
+from tests.support.sftp import sftp_server
 
 
 @pytest.fixture
@@ -51,6 +52,22 @@ def test_a_listing_that_fails_is_refused(monkeypatch, tmp_path):
     for source in (top, f"{top}/*/a"):
         with pytest.raises(Unhashable, match="closed"):
             make_key({}, sources=source)
+
+
+@pytest.mark.parametrize("source", ["d", "d/file", "d/directory", "d/*/a"])
+def test_links_on_an_sftp_server_are_followed(source):
+    def write(text):
+        Path("elsewhere/a").write_text(text)
+        os.utime("elsewhere/a", (10**9, 10**9))
+
+    os.mkdir("d"), os.mkdir("elsewhere"), write("old")
+    os.symlink("../elsewhere/a", "d/file")
+    os.symlink("../elsewhere", "d/directory")
+    with sftp_server() as (server, _):
+        key = make_key({}, sources=f"{server}{Path.cwd()}/{source}")
+        write("longer")
+        assert make_key({}, sources=f"{server}{Path.cwd()}/{source}") != key
+    assert "sesame" not in repr(key.ingredients)
 
 
 def test_a_file_on_the_web_counts_and_a_directory_there_is_refused():
