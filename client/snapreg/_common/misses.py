@@ -15,6 +15,7 @@ _WORDS = {
     "input_files": "the input files",
     "parameters": "the parameters",
     "called": "the function to call",
+    "parts": "the parts",
     "reads": "the files that the build read",
     "Python": "the release of Python",
 }
@@ -79,6 +80,8 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
     names = differences(snapshot, earlier)
     if any(name.startswith(("file ", "listing ", "pattern ")) for name in names):
         names = [name for name in names if name not in ("input_files", "reads")]
+    if len(names) > 1:  # whatever else changed has changed the parts
+        names = [name for name in names if name != "parts"]
     words = [_words(name) for name in names]
     if len(words) > _MOST_WORDS:
         words[_MOST_WORDS - 1 :] = [f"{len(words) - _MOST_WORDS + 1} more"]

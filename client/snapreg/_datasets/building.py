@@ -40,6 +40,8 @@ class Recipe:
     inputs: Sequence[str] = ()  # the ids of the snapshots that it is made from
     direct: bool = False  # under a URL, `build` gets the URL itself
     lists_files: bool = True  # its reader might, and so must not be shown files added later
+    reuse_only: bool = False
+    reads: Sequence[Read] = ()  # what others read to make its data, as a whole's parts did
 
     @property
     def title(self) -> str:
@@ -58,7 +60,7 @@ def build(root: Root, recipe: Recipe, claim: Claim, links: LinkedInputs) -> Snap
     try:
         reads = _run(registry, root, recipe, snapshot, report, links.may_stay)
         if reads is not None:
-            recorded.write(root, snapshot, reads)
+            recorded.write(root, snapshot, [*reads, *recipe.reads])
         snapshot.inputs[:] = dict.fromkeys([*snapshot.inputs, *recipe.inputs, *links.ids])
         layout.describe(root, snapshot)
     except Exception as error:

@@ -23,7 +23,7 @@ from snapreg._datasets import (
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.links import LinkedInputs
-from snapreg._keys.keys import as_key
+from snapreg._keys.keys import Key, as_key
 from snapreg._keys.watching import note_inputs
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
@@ -40,7 +40,7 @@ log = logging.getLogger("snapreg")
 OnUnavailable = Literal["raise", "compute"]
 
 # While waiting for one part, how often to look whether another has lost its writer.
-_POLL_SECONDS = 5.0
+POLL_SECONDS = 5.0
 
 
 def get_all(
@@ -51,13 +51,9 @@ def get_all(
     on_unavailable: OnUnavailable,
 ) -> list[Directory]:
     """A whole, pinned snapshot for each recipe."""
-    if on_unavailable not in ("raise", "compute"):
-        raise InvalidArgument('on_unavailable: must be "raise" or "compute"')
-    claims.check_timeout(timeout)
     hashes = [layout.graph_hash_of(recipe.key) for recipe in recipes]
     recipes = [replace(recipe, key=as_key(recipe.key)) for recipe in recipes]
-    volume = volumes.current(root, create=True)
-    getter = _Getter(registry, root, volume or "", timeout, on_unavailable)
+    getter = Getter(registry, root, timeout, on_unavailable)
     with closing(getter.display):
         getter.get_all(dict(zip(hashes, recipes, strict=True)))
     return [getter.found[graph_hash] for graph_hash in hashes]
@@ -96,36 +92,49 @@ def _enter(registry: RegistryClient, root: Root, volume: str) -> None:
 
 
 def _directory(
-    registry: RegistryClient, root: Root, location: str, snapshot: Snapshot, pin: Pin | None
+    registry: RegistryClient,
+    root: Root,
+    location: str,
+    snapshot: Snapshot,
+    pin: Pin | None,
+    for_whole: bool = False,
 ) -> Directory:
     directory = Directory(location)
-    note_inputs(snapshot.labels.get(COPY_LABEL, snapshot.id))
     directory.snapshot, directory._pin, directory._source = snapshot, pin, (registry._session, root)
     snapshot.uri = f"{root.uri}/{snapshot.path}"
+    if for_whole:
+        return directory
+    note_inputs(snapshot.labels.get(COPY_LABEL, snapshot.id))
     if snapshot.finalized_at:  # the registry has them, and they would weigh on every pickle
         snapshot.ClearField("files")
     return directory
 
 
-class _Getter:
+class Getter:
     def __init__(
         self,
         registry: RegistryClient,
         root: Root,
-        volume: str,
         timeout: float | None,
         on_unavailable: OnUnavailable,
+        *,
+        for_whole: bool = False,
     ) -> None:
+        """With `for_whole`, snapshots keep their file lists, and are no outer build's inputs."""
+        if on_unavailable not in ("raise", "compute"):
+            raise InvalidArgument('on_unavailable: must be "raise" or "compute"')
+        claims.check_timeout(timeout)
+        self._for_whole = for_whole
         self._registry = registry
         self._root = root
-        self._volume = volume
-        self._wait_left = math.inf if timeout is None else timeout
+        self.volume = volumes.current(root, create=True) or ""
+        self.wait_left = math.inf if timeout is None else timeout
         self._may_go_offline = on_unavailable == "compute"
-        self._offline = False
+        self.offline = False
         self._outage_timeout = registry._session.settings.timeout
         self._taken_over: set[str] = set()
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
-        self._further: dict[str, Recipe] = {}  # for a key whose snapshot read other files
+        self._further: dict[str, Key] = {}  # for a key whose snapshot read other files
         self.display = progress.Display()
         self.found: dict[str, Directory] = {}
 
@@ -138,23 +147,33 @@ class _Getter:
             if not busy:
                 return
             graph_hash, problem = busy[0]
-            if self._wait_left <= 0:
+            if self.wait_left <= 0:
                 raise problem
-            wait = _POLL_SECONDS if busy[1:] else math.inf
+            wait = POLL_SECONDS if busy[1:] else math.inf
             self._get(graph_hash, recipes[graph_hash], wait)
+
+    def get(self, recipe: Recipe, wait: float) -> Directory:
+        """Raises `Busy` after waiting that long, and `NotFound` if it may only reuse."""
+        graph_hash = layout.graph_hash_of(recipe.key)
+        with closing(self.display):
+            if busy := self._get(graph_hash, replace(recipe, key=as_key(recipe.key)), wait):
+                raise busy
+        return self.found[graph_hash]
 
     def _get(self, graph_hash: str, recipe: Recipe, wait: float) -> Busy | None:
         while graph_hash not in self.found:
             if further := self._further.get(graph_hash):
-                if not (problem := self._get(further.key, further, wait)):
-                    self.found[graph_hash] = self.found[further.key]
+                if not (problem := self._get(further, replace(recipe, key=further), wait)):
+                    self.found[graph_hash] = self.found[further]
                 return problem
-            if self._offline:
+            if self.offline:
+                if recipe.reuse_only:
+                    raise NotFound("the registry cannot be reached")
                 built = building.build_unregistered(self._registry, self._root, recipe)
                 self._add(graph_hash, built, None)
                 continue
             try:
-                claim = self._claim(graph_hash, recipe, min(wait, self._wait_left))
+                claim = self._claim(graph_hash, recipe, min(wait, self.wait_left))
                 self.display.close()
                 if not claim.granted:
                     self._reuse(recipe, claim)
@@ -166,7 +185,7 @@ class _Getter:
                     self._waiting_since.setdefault(graph_hash, busy.holder.created_at)
                 return busy
             except Unavailable as error:
-                self._go_offline(error)
+                self.go_offline(error)
                 continue
             self._build(recipe, claim)  # outside the `try`: its errors are the caller's own
         return None
@@ -178,38 +197,39 @@ class _Getter:
 
         request = ClaimSnapshotRequest(
             graph_hash=graph_hash,
-            volume=self._volume,
+            volume=self.volume,
             name=recipe.name,
             labels=recipe.labels,
             ingredients=getattr(recipe.key, "ingredients", None),
             include_files=True,
             waiting_since=self._waiting_since.get(graph_hash, 0),
+            reuse_only=recipe.reuse_only,
         )
         registry, started = self._registry, time.monotonic()
         outage_timeout = min(
-            self._outage_timeout, self._wait_left + self._registry._session.settings.timeout
+            self._outage_timeout, self.wait_left + self._registry._session.settings.timeout
         )
         try:
             plan = claims.acquire(registry._session, request, wait, show, outage_timeout)
             return Claim(registry, registry._run(plan))
         finally:
             if wait:
-                self._wait_left = max(0, self._wait_left - (time.monotonic() - started))
+                self.wait_left = max(0, self.wait_left - (time.monotonic() - started))
             if not self._may_go_offline:  # from here on there is work to lose, so sit out an outage
                 self._outage_timeout = OUTAGE_TIMEOUT
 
     def _reuse(self, recipe: Recipe, claim: Claim) -> None:
         snapshot, pin = claim.snapshot, claim._attempt.pin
-        _enter(self._registry, self._root, self._volume)
+        _enter(self._registry, self._root, self.volume)
         condition = reuse.checked(self._registry, self._root, snapshot)
         if condition.problem:
             log.warning("snapshot %s cannot be used: %s", snapshot.id, condition.problem)
-            self._volume = volumes.current(self._root) or self._volume
+            self.volume = volumes.current(self._root) or self.volume
             if pin:
                 pin.release()
             return
         if key := recorded.further_key(self._root, as_key(recipe.key), snapshot):
-            self._further[snapshot.record.graph_hash] = replace(recipe, key=key)
+            self._further[snapshot.record.graph_hash] = key
             if pin:
                 pin.release()
             return
@@ -221,8 +241,8 @@ class _Getter:
         """Gives the claim up if an earlier snapshot of its key turns out to be whole here."""
         registry, key = self._registry, claim.snapshot.record.graph_hash
         try:
-            _enter(registry, self._root, self._volume)
-            recovered = retirement.recover_key(registry, self._root, key, self._volume)
+            _enter(registry, self._root, self.volume)
+            recovered = retirement.recover_key(registry, self._root, key, self.volume)
         except BaseException as error:
             registry._run(claim._attempt.leave(error))
             raise
@@ -232,15 +252,17 @@ class _Getter:
 
     def _build(self, recipe: Recipe, claim: Claim) -> None:
         graph_hash = claim.snapshot.record.graph_hash
-        links = LinkedInputs(self._registry, self._root, self._volume)
+        links = LinkedInputs(self._registry, self._root, self.volume)
         try:
             built = building.build(self._root, recipe, claim, links)
             try:
                 if building.finalize(self._root, built, claim, self._outage_timeout):
+                    if self._for_whole:
+                        claim.snapshot.files.extend(built.files)
                     self._add(graph_hash, claim.snapshot, claim._attempt.pin)
                 links.close()
             except Unavailable as error:
-                self._go_offline(error)
+                self.go_offline(error)
                 self._add(graph_hash, built, self._registry._session.pin(built.id, on_server=False))
                 self._registry._run(claim._attempt.leave(error))
         except BaseException as error:
@@ -257,10 +279,12 @@ class _Getter:
         self, graph_hash: str, snapshot: Snapshot, pin: Pin | None, location: str = ""
     ) -> None:
         location = location or self._root.locate(snapshot.path)
-        self.found[graph_hash] = _directory(self._registry, self._root, location, snapshot, pin)
+        self.found[graph_hash] = _directory(
+            self._registry, self._root, location, snapshot, pin, self._for_whole
+        )
 
-    def _go_offline(self, error: Unavailable) -> None:
+    def go_offline(self, error: Unavailable) -> None:
         if not self._may_go_offline:
             raise error
         log.warning("%s Going on without it.", error)
-        self._offline = True
+        self.offline = True

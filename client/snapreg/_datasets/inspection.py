@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from snapreg._datasets import layout
+from snapreg._datasets import layout, wholes
 from snapreg._storage.base import UNREADABLE, Root
 from snapreg._storage.cache import cache_directory
 from snapreg._storage.sealing import each
+from snapreg.errors import Damaged
 from snapreg.v1.resources_pb2 import File, Snapshot
 
 # How long after a finalize its files may still be out of sight. NFS clients cache for a minute.
@@ -37,11 +38,14 @@ class Condition:
         return layout.COMPLETE in self.names and not self.problem
 
 
-def inspect(root: Root, snapshot: Snapshot, *, deep: bool = False) -> Condition:
+def inspect(
+    root: Root, snapshot: Snapshot, *, deep: bool = False, deep_parts: bool = False
+) -> Condition:
     """Looks at a snapshot that came with its file list.
 
     It reads only the files whose stamps have changed, or with `deep` all. Trouble in looking, such
-    as a denied permission, says nothing about the files, and is raised.
+    as a denied permission, says nothing about the files, and is raised. A dataset in parts is
+    whole only if each part is.
     """
     if not layout.is_ours(snapshot):
         condition = Condition()
@@ -61,7 +65,24 @@ def inspect(root: Root, snapshot: Snapshot, *, deep: bool = False) -> Condition:
         if suspect and not condition.problem:
             with suppress(OSError):
                 root.unlink(f"{directory}/{layout.SUSPECT}")
+    if wholes.is_whole(snapshot) and not condition.problem:
+        _inspect_parts(root, snapshot, condition, deep_parts)
     return condition
+
+
+def _inspect_parts(root: Root, whole: Snapshot, condition: Condition, deep: bool) -> None:
+    try:
+        parts = {part.path: part for part in wholes.read(root, whole)}
+    except Damaged as error:
+        condition.problem, condition.altered = str(error), True
+        return
+    for path, seen in zip(
+        parts, each(lambda path: inspect(root, parts[path], deep=deep), [*parts]), strict=True
+    ):
+        if not seen.intact:
+            problem = seen.problem or "it is not marked complete"
+            condition.problem, condition.altered = f"its part {path}: {problem}", seen.altered
+            return
 
 
 def compare(

@@ -17,6 +17,7 @@ if log.level == logging.NOTSET:
 _LOG_SECONDS = 30
 
 _reporter: ContextVar[Callable[[Progress], None] | None] = ContextVar("reporter", default=None)
+_muted = ContextVar("muted", default=False)
 
 
 def report_progress(elements: int, *, total: int = 0, bytes: int = 0) -> None:
@@ -38,13 +39,26 @@ def reporting_to(reporter: Callable[[Progress], None]) -> Iterator[None]:
         _reporter.set(before)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Within it only an outer display is shown, so that many parts make one line."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, *, is_outer: bool = False) -> None:
+        self._is_outer = is_outer
         self._title = ""
         self._bar: Any = None
         self._due = 0.0
 
     def show(self, title: str, progress: Progress) -> None:
+        if _muted.get() and not self._is_outer:
+            return
         if title != self._title:
             self.close()
             self._title, self._due = title, 0

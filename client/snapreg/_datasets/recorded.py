@@ -27,12 +27,17 @@ def write(root: Root, snapshot: Snapshot, found: Sequence[reads.Read]) -> None:
     root.create(f"{layout.directory_of(snapshot)}/{layout.READS}", reads.encode(found))
 
 
+def read(root: Root, snapshot: Snapshot) -> list[reads.Read] | None:
+    try:
+        return reads.decode(root.read(f"{layout.directory_of(snapshot)}/{layout.READS}"))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
 def further_key(root: Root, key: Key, snapshot: Snapshot) -> Key | None:
     """None if this job may reuse `key`'s snapshot. Else the key to ask for instead."""
     if not key.has_code or not layout.is_ours(snapshot):
         return None
-    try:
-        found = reads.decode(root.read(f"{layout.directory_of(snapshot)}/{layout.READS}"))
-    except (FileNotFoundError, ValueError, TypeError):  # nobody can tell what it was made from
+    if (found := read(root, snapshot)) is None:  # nobody can tell what it was made from
         return key.further({"reads": snapshot.id})
     return reads.further_key(key, found, shared_memo(root))

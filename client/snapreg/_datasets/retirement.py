@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from snapreg._datasets import inspection, layout, volumes
+from snapreg._datasets import inspection, layout, volumes, wholes
 from snapreg._datasets.inspection import Condition
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
@@ -38,6 +38,12 @@ def invalidate(
     """Without a root, it marks the files where the registry last heard of them."""
     snapshot = registry._change_state("InvalidateSnapshot", snapshot_id=snapshot_id, reason=reason)
     seen, pending = {snapshot.id}, [snapshot]
+    if wholes.is_whole(snapshot) and not root:  # or the next job would list the same parts again
+        for part in snapshot.inputs:
+            seen.add(part)
+            pending.append(
+                registry._change_state("InvalidateSnapshot", snapshot_id=part, reason=reason)
+            )
     while pending:
         retired = pending.pop()
         _record(retired, root)
@@ -100,6 +106,9 @@ def report(
         return invalidate(registry, snapshot.id, reason, root)
     if condition.altered and layout.is_ours(snapshot):
         layout.add_mark(root, layout.directory_of(snapshot), layout.SUSPECT)
+    for made in registry.list_snapshots(made_from=snapshot.id, state=pb.SNAPSHOT_STATE_FINALIZED):
+        if wholes.is_whole(made):
+            report(registry, root, made, Condition(problem=f"its part {snapshot.path}: {reason}"))
     return registry._change_state(
         "InvalidateSnapshot", snapshot_id=snapshot.id, reason=reason, recoverable=True
     )
@@ -111,12 +120,19 @@ def recover(registry: RegistryClient, root: Root, entry: pb.Snapshot) -> pb.Snap
         return None
     snapshot = registry.get_snapshot(entry.id, files=True).snapshot
     # Whoever found it damaged may have been unable to leave a mark, so every file is read.
-    if may_come_back(snapshot) and inspection.inspect(root, snapshot, deep=True).intact:
+    if may_come_back(snapshot) and _is_intact(root, snapshot):
         with suppress(WrongState):
             return registry._change_state(
                 "RecoverSnapshot", snapshot_id=snapshot.id, if_revision=snapshot.revision
             )
     return None
+
+
+def _is_intact(root: Root, snapshot: pb.Snapshot) -> bool:
+    # The quick look spares reading a whole's other parts when one is missing.
+    if wholes.is_whole(snapshot) and not inspection.inspect(root, snapshot).intact:
+        return False
+    return inspection.inspect(root, snapshot, deep=True, deep_parts=True).intact
 
 
 def recover_key(registry: RegistryClient, root: Root, graph_hash: str, volume: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from snapreg._common import limits
@@ -80,9 +80,13 @@ class Key(str):
         key.ingredients = _within_limits({**self.ingredients, **ingredients})
         return key
 
+    def locations(self) -> Iterator[str]:
+        """Of its input files."""
+        return (stamp.location for files in self._files for _, stamp in files.items())
+
     def coverage(self) -> Callable[[str, str], bool]:
         """A test of whether the key already holds a file, a listing or a pattern's matches."""
-        held = {stamp.location for files in self._files for _, stamp in files.items()}
+        held = set(self.locations())
         listed = {place for files in self._files for place in files.directories}
 
         tops = tuple(f"{top}/" for top in self.snapshots)

@@ -100,6 +100,7 @@ class Made:
 _active: list[Log] = []
 # A thread that runs a build says so. Any other may be working for any build.
 _mine: ContextVar[Log | None] = ContextVar("snapreg_log", default=None)
+_apart = ContextVar("snapreg_apart", default=False)
 _thread = threading.local()
 
 
@@ -113,6 +114,11 @@ def watching(log: Log) -> Iterator[None]:
     finally:
         _mine.reset(token)
         _active.remove(log)
+
+
+def stand_apart() -> None:
+    """Says that this thread works for no other's build, as when it trains while one goes on."""
+    _apart.set(True)
 
 
 def note_inputs(*snapshot_ids: str) -> None:
@@ -161,7 +167,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         with suppress(OSError, ValueError, TypeError):
             caller, helpers = _caller(sys._getframe().f_back)
             mine = _mine.get()
-            logs = [mine] if mine in _active else list(_active)
+            logs = [mine] if mine in _active else [] if _apart.get() else list(_active)
             if caller.partition(".")[0] == "snapreg":
                 # Only the inputs of a dataset that the build itself asks for.
                 is_input = event == READ_EVENT or caller in _SCANNERS

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -112,11 +112,12 @@ class Session:
             self._pins[snapshot_id] += 1
         return Pin(self, snapshot_id)
 
-    def unpin(self, snapshot_id: str) -> None:
+    def unpin(self, *snapshot_ids: str) -> None:
         with _lock:
-            if self._pins[snapshot_id]:  # or closing has dropped it
-                self._pins[snapshot_id] -= 1
-                self.execution.unpin({snapshot_id: 1})
+            # Closing may have dropped some.
+            users = Counter(each for each in snapshot_ids if self._pins[each])
+            self._pins.subtract(users)
+            self.execution.unpin(users)
 
     def close(self) -> Plan[None]:
         connection = self.connection
@@ -155,6 +156,12 @@ class Pin:
 
     def release(self) -> None:
         """Does nothing the second time, or in a forked child."""
-        if self._pid == os.getpid() and self._unreleased and not self._session.closed:
-            self._session.unpin(self._unreleased.pop())
-            self._session.run(self._session.execution.flush())
+        release_all([self])
+
+
+def release_all(pins: Iterable[Pin | None]) -> None:
+    """Takes pins of one session, and tells the server of them together."""
+    held = [p for p in dict.fromkeys(pins) if p and p._pid == os.getpid() and p._unreleased]
+    if held and not (session := held[0]._session).closed:
+        session.unpin(*(pin._unreleased.pop() for pin in held))
+        session.run(session.execution.flush())
