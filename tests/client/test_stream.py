@@ -136,6 +136,26 @@ def test_a_build_that_holds_the_interpreters_lock_for_five_leases_keeps_its_clai
     assert [wait.result(60).granted for wait in waits] == [False] * 3
 
 
+def test_only_a_job_with_a_claim_keeps_an_unused_stream(server, registry, job):
+    code = """
+        import ctypes, sys, snapreg
+        client = snapreg.Client(sys.argv[1], lease_ttl=2)
+        client.claim("earlier").finalize()
+        print("idle"), input()
+        with client.claim("h") as claim:
+            print("granted")
+            ctypes.PyDLL(None).sleep(4)
+            claim.finalize()
+    """
+    writer = job(code, server.address)
+    assert writer.hear() == "idle"
+    presence = server.running.registry.presence
+    eventually(lambda: metric(server, "streams") == 0 and not presence.tasks)
+    writer.say()
+    assert writer.hear() == "granted"
+    assert not registry.claim("h").granted
+
+
 def test_a_paused_child_is_taken_over_though_its_relay_runs(server, registry, job):
     child = int(job(HOLDS_THE_LOCK, server.address, "forked").hear())
     os.kill(child, signal.SIGSTOP)

@@ -5,6 +5,7 @@ busy goes as a unary call, so a claim that waits holds up nothing. A call that i
 out of time takes its stream with it, and the next call opens another.
 
 The open stream also shows the server that this process runs, while Python cannot send heartbeats.
+That matters only to a job that holds a claim, so any other lets an unused stream go.
 """
 
 import math
@@ -30,6 +31,8 @@ from snapreg.v1 import registry_pb2
 # A proxy counts a whole stream as one request, of which nginx allows a megabyte.
 STREAM_BYTES = 2**19
 REQUEST_BYTES = 2**17  # for a larger one, a stream saves nothing worth having
+
+_UNUSED_SECONDS = 1.0
 
 TOO_LATE = "Deadline Exceeded"  # gRPC's words, for a unary call
 
@@ -62,6 +65,14 @@ class Exchange:
         self._channels = channels
         self._address = address
         self._stream: _Stream | None = None
+        self._used_at = -math.inf
+
+    def is_wanted(self, step: Call) -> bool:
+        """Closes an unused stream, which costs two threads here and 25 kB on the server."""
+        if not step.routine or time.monotonic() - self._used_at < _UNUSED_SECONDS:
+            return True
+        self.close()
+        return False
 
     def call(self, step: Call) -> Any:
         """The caller holds `in_use`."""
@@ -73,6 +84,8 @@ class Exchange:
         except BaseException:  # after Ctrl-C the answer would still come, to the next caller
             stream.cancel()
             raise
+        if not step.routine:
+            self._used_at = time.monotonic()
         return unwrapped(step, answer)
 
     def close(self) -> None:

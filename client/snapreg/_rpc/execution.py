@@ -200,7 +200,9 @@ class Execution:
                     request.held.add(claim_id=claim_id, progress=hold.progress)
                 request.given_up.extend(islice(self._given_up.values(), limits.BATCH))
                 request.pin_snapshot_ids.extend(islice(self._pins.missing, limits.BATCH))
-            response = yield from self._retrier.call("Heartbeat", request, timeout=timeout)
+            response = yield from self._retrier.call(
+                "Heartbeat", request, timeout=timeout, routine=not request.held
+            )
             with self._lock:
                 if self.id == execution_id:
                     self._acknowledged(request, response)
@@ -247,8 +249,6 @@ class Execution:
                 self._transport.close()
             else:
                 self._transport.run(self._beat(max(interval, _CLEANUP_TIMEOUT)))
-                if not self._holds and self._is_dropped():
-                    self._transport.close_streams()  # each costs two threads
         except Exception as error:
             if not self.ended and not isinstance(error, Unavailable):
                 log.warning("could not renew the lease: %s", error)

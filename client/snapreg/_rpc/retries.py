@@ -43,7 +43,9 @@ class Retrier:
         self._current = random.randrange(len(settings.addresses))  # spreads jobs over replicas
         self._local_is_up = False
 
-    def call(self, method: str, request: Message, *, timeout: float | None = None) -> Plan[Any]:
+    def call(
+        self, method: str, request: Message, *, timeout: float | None = None, routine: bool = False
+    ) -> Plan[Any]:
         data = request.SerializeToString()
         if len(data) > limits.REQUEST_BYTES:
             raise InvalidArgument(
@@ -51,7 +53,7 @@ class Retrier:
             )
 
         def attempt(address: Endpoint, seconds: float) -> Plan[Any]:
-            return (yield Call(address, method, data, seconds))
+            return (yield Call(address, method, data, seconds, routine))
 
         return self.retrying(attempt, self.settings.timeout if timeout is None else timeout)
 

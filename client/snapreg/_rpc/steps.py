@@ -26,6 +26,7 @@ class Call(NamedTuple):
     method: str
     request: bytes
     timeout: float
+    routine: bool = False  # no reason by itself to keep a stream open
 
 
 class Open(NamedTuple):

@@ -53,9 +53,6 @@ class Transport(ABC):
     @abstractmethod
     def open(self, step: Open) -> Any: ...
 
-    def close_streams(self) -> None:  # noqa: B027
-        """Until the next call, the server no longer sees that this process runs."""
-
     @abstractmethod
     def close(self) -> None:
         """Calls in progress fail, and later ones raise Misuse."""
@@ -72,7 +69,8 @@ class GrpcTransport(Transport):
         exchange = self._exchanges[step.address]
         if suits(step) and exchange.in_use.acquire(blocking=False):
             try:
-                return exchange.call(step)
+                if exchange.is_wanted(step):
+                    return exchange.call(step)
             finally:
                 exchange.in_use.release()
         method = self._channels.method(step.address, step.method)
@@ -88,6 +86,7 @@ class GrpcTransport(Transport):
         )
 
     def close_streams(self) -> None:
+        """Until the next call, the server no longer sees that this process runs."""
         for exchange in self._exchanges.values():
             exchange.close()
 

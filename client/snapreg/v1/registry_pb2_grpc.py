@@ -360,10 +360,10 @@ class RegistryServiceServicer(object):
         response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
         cancel the stream. Make calls that overlap on other streams, or as unary calls.
 
-        A process may send a random name of its own in the header `snapreg-process`. If it starts or
-        renews an execution under that name, the server renews the lease for it while a stream with the
-        name stays open, through at most twenty leases without a heartbeat. The server closes a
-        connection that has not answered its pings for nine seconds.
+        A process may send a random name of its own in the header `snapreg-process`. Once it has
+        claimed, or started or renewed an execution, with a stream of that name open, the server renews
+        the lease for it while such a stream stays open, through at most twenty leases without a
+        heartbeat. The server closes a connection that has not answered its pings for nine seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

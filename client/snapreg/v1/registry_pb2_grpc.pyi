@@ -220,10 +220,10 @@ class RegistryServiceStub:
     response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
     cancel the stream. Make calls that overlap on other streams, or as unary calls.
 
-    A process may send a random name of its own in the header `snapreg-process`. If it starts or
-    renews an execution under that name, the server renews the lease for it while a stream with the
-    name stays open, through at most twenty leases without a heartbeat. The server closes a
-    connection that has not answered its pings for nine seconds.
+    A process may send a random name of its own in the header `snapreg-process`. Once it has
+    claimed, or started or renewed an execution, with a stream of that name open, the server renews
+    the lease for it while such a stream stays open, through at most twenty leases without a
+    heartbeat. The server closes a connection that has not answered its pings for nine seconds.
     """
 
 class RegistryServiceAsyncStub:
@@ -428,10 +428,10 @@ class RegistryServiceAsyncStub:
     response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
     cancel the stream. Make calls that overlap on other streams, or as unary calls.
 
-    A process may send a random name of its own in the header `snapreg-process`. If it starts or
-    renews an execution under that name, the server renews the lease for it while a stream with the
-    name stays open, through at most twenty leases without a heartbeat. The server closes a
-    connection that has not answered its pings for nine seconds.
+    A process may send a random name of its own in the header `snapreg-process`. Once it has
+    claimed, or started or renewed an execution, with a stream of that name open, the server renews
+    the lease for it while such a stream stays open, through at most twenty leases without a
+    heartbeat. The server closes a connection that has not answered its pings for nine seconds.
     """
 
 class RegistryServiceServicer(metaclass=abc.ABCMeta):
@@ -684,10 +684,10 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
         cancel the stream. Make calls that overlap on other streams, or as unary calls.
 
-        A process may send a random name of its own in the header `snapreg-process`. If it starts or
-        renews an execution under that name, the server renews the lease for it while a stream with the
-        name stays open, through at most twenty leases without a heartbeat. The server closes a
-        connection that has not answered its pings for nine seconds.
+        A process may send a random name of its own in the header `snapreg-process`. Once it has
+        claimed, or started or renewed an execution, with a stream of that name open, the server renews
+        the lease for it while such a stream stays open, through at most twenty leases without a
+        heartbeat. The server closes a connection that has not answered its pings for nine seconds.
         """
 
 def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from snapreg.errors import ExecutionEnded, Unavailable
 from snapreg_server.registry import leases
-from snapreg_server.store import executions
+from snapreg_server.store import executions, status
 from snapreg_server.store.database import Database
-from snapreg_server.store.session import SECOND
+from snapreg_server.store.session import SECOND, Session
 from snapreg_server.store.transaction import Transaction
 
 # A proxy answers pings itself, so an open stream counts for only this many leases of silence.
@@ -27,7 +28,7 @@ _LONGEST_SLEEP = 60
 @dataclass(slots=True)
 class _Heard:
     process: str
-    at: float
+    at: float  # when it last renewed its own lease
 
 
 class Presence:
@@ -51,26 +52,28 @@ class Presence:
             if not self._streams[process]:
                 del self._streams[process]
 
-    def renewed(self, execution_id: str, process: str) -> None:
-        """An execution has renewed its own lease. `process` is empty if it gave no name."""
-        if not process or process not in self._streams:
-            return
+    def heard(self, execution_id: str, process: str, *, renewed: bool) -> None:
+        """Of a call for this execution. `process` is empty if its caller gave no name."""
+        is_present = bool(process) and process in self._streams
         if heard := self._heard.get(execution_id):
-            heard.process, heard.at = process, time.monotonic()
-        elif execution_id:
+            heard.process = process if is_present else heard.process
+            heard.at = time.monotonic() if renewed else heard.at
+        elif is_present and execution_id:
             self._heard[execution_id] = _Heard(process, time.monotonic())
-            task = asyncio.create_task(self._stand_in(execution_id))
+            task = asyncio.create_task(self._stand_in(execution_id, renewed))
             self.tasks.add(task)
             task.add_done_callback(self.tasks.discard)
 
-    async def _stand_in(self, execution_id: str) -> None:
+    async def _stand_in(self, execution_id: str, just_renewed: bool) -> None:
         def renew(tx: Transaction) -> None:
             executions.renew(tx, leases.require_open(tx, execution_id))
 
         heard = self._heard[execution_id]
         try:
-            row = await self._database.read(lambda db: leases.require_open(db, execution_id))
-            lease = row.lease / SECOND
+            first_heard = heard.at
+            lease, left = await self._database.read(partial(_lease_and_left, execution_id))
+            if not just_renewed and heard.at == first_heard:  # the lease may be part gone
+                heard.at -= lease - max(0, left)
             renewed = heard.at
             while heard.process in self._streams:
                 now = time.monotonic()
@@ -87,3 +90,8 @@ class Presence:
             pass
         finally:
             del self._heard[execution_id]
+
+
+def _lease_and_left(execution_id: str, db: Session) -> tuple[float, float]:
+    lease = leases.require_open(db, execution_id)
+    return lease.lease / SECOND, leases.time_left(lease, status.read(db)) / SECOND

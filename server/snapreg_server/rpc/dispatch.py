@@ -108,8 +108,9 @@ class Dispatcher:
             response = serialized(answer)
             if len(response) > LARGE_BYTES:
                 share.take(len(response), refusable=not writes)
-            if name in ("StartExecution", "Heartbeat"):
-                self._presence.renewed(request.execution_id, header(context, PROCESS_HEADER))
+            if name in ("StartExecution", "Heartbeat", "ClaimSnapshot"):
+                process, renewed = header(context, PROCESS_HEADER), name != "ClaimSnapshot"
+                self._presence.heard(request.execution_id, process, renewed=renewed)
             code = "OK"
             return response
         except Exception as error:
