@@ -57,7 +57,7 @@ class Metrics:
         outcomes = {outcome: claims[outcome] for outcome in _CLAIM_OUTCOMES}
         yield _counters("claims", "Claims answered.", "outcome", outcomes)
         yield CounterMetricFamily(
-            "snapreg_takeovers", "Claims taken from a lapsed writer.", claims["takeover"]
+            "snapreg_takeovers", "Claims taken from a lapsed or stalled writer.", claims["takeover"]
         )
         waiters, streams = asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
         yield GaugeMetricFamily("snapreg_waiters", "Claims waiting for a writer.", waiters)

@@ -100,14 +100,14 @@ class Dispatcher:
                 else:
                     request = parse(request_type, data)
                 answer = await rule(request, large)
-                if isinstance(answer, Deferred):
-                    await share.wait_for(answer.size)
-                    answer = await answer.load()
+                waited = isinstance(answer, Deferred)
+                if waited:
+                    answer = await share.outbox.load(answer)
             finally:
                 lane.leave(size)
             response = serialized(answer)
             if len(response) > LARGE_BYTES:
-                share.take(len(response), refusable=not writes)
+                share.take(len(response), refusable=not (writes or waited))
             if name in ("StartExecution", "Heartbeat", "ClaimSnapshot"):
                 process, renewed = header(context, PROCESS_HEADER), name != "ClaimSnapshot"
                 self._presence.heard(request.execution_id, process, renewed=renewed)
