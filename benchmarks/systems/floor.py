@@ -1,12 +1,14 @@
-"""gRPC alone: a grpc.aio server that does no work, called through raw stubs.
+"""gRPC alone: a grpc.aio server that does no work, called on one stream through raw stubs.
 
 Its answers are fixed, and about as large as snapreg's. Any server on grpc.aio pays this much.
 """
 
 import asyncio
 import os
+import queue
 import sys
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import grpc
 import uvloop
@@ -35,7 +37,34 @@ def start(directory):
         common.serving(command, port, directory, PYTHONPATH=os.getcwd()) as process,
         grpc.insecure_channel(address) as channel,
     ):
-        yield Floor(process.pid, address, RegistryServiceStub(channel))
+        yield Floor(process.pid, address, _Stream(channel))
+
+
+class _Stream:
+    """Looks like a stub, but sends each call on one Exchange stream."""
+
+    def __init__(self, channel):
+        self._requests = queue.SimpleQueue()
+        self._stream = RegistryServiceStub(channel).Exchange(iter(self._requests.get, None))
+
+    def __getattr__(self, method):
+        call = partial(self._call, method, getattr(rpc, f"{method}Response").FromString)
+        setattr(self, method, call)
+        return call
+
+    def _call(self, method, parse, request):
+        self._requests.put(rpc.ExchangeRequest(method=method, request=request.SerializeToString()))
+        return parse(next(self._stream).response)
+
+
+class _AsyncStream(_Stream):
+    def __init__(self, channel):
+        self._stream = RegistryServiceStub(channel).Exchange()
+
+    async def _call(self, method, parse, request):
+        data = request.SerializeToString()
+        await self._stream.write(rpc.ExchangeRequest(method=method, request=data))
+        return parse((await self._stream.read()).response)
 
 
 def _lookup():
@@ -77,7 +106,7 @@ class Floor:
     @asynccontextmanager
     async def caller(self):
         async with grpc.aio.insecure_channel(self._address, common.OWN_CONNECTION) as channel:
-            yield _Caller(RegistryServiceStub(channel))
+            yield _Caller(_AsyncStream(channel))
 
 
 class _Caller:
@@ -92,21 +121,23 @@ class _Caller:
             await call
 
 
-def _handler(count):
+def _answer(count):
     response = rpc.ListSnapshotsResponse()  # the others hold their snapshots in field 1 too
     for snapshot in common.stored_snapshots(0, count):
         snapshot.MergeFrom(Snapshot(id="0" * 32, created_at=2**50, finalized_at=2**50))
         response.snapshots.append(snapshot)
-    answer = response.SerializeToString()
-
-    async def respond(request, context):
-        return answer
-
-    return grpc.unary_unary_rpc_method_handler(respond)
+    return rpc.ExchangeResponse(response=response.SerializeToString()).SerializeToString()
 
 
 async def _serve(address):
-    methods = {name: _handler(count) for name, count in _SNAPSHOTS_IN_ANSWER.items()}
+    answers = {name: _answer(count) for name, count in _SNAPSHOTS_IN_ANSWER.items()}
+
+    async def exchange(requests, context):
+        while (request := await context.read()) is not grpc.aio.EOF:
+            await context.write(answers[request.method])
+
+    handler = grpc.stream_stream_rpc_method_handler(exchange, rpc.ExchangeRequest.FromString)
+    methods = {"Exchange": handler}
     service = grpc.method_handlers_generic_handler("snapreg.v1.RegistryService", methods)
     server = grpc.aio.server(handlers=[service], options=[("grpc.enable_channelz", 0)])
     server.add_insecure_port(address)

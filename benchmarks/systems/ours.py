@@ -107,7 +107,7 @@ class Asyncio:
 
 
 class Stub:
-    """The server with no snapreg client."""
+    """The server with no snapreg client, by unary calls."""
 
     def __init__(self, stack, address, options):
         channel = stack.enter_context(grpc.insecure_channel(address))

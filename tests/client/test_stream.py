@@ -203,7 +203,7 @@ def test_failures_count_while_a_job_waits_for_another_key(server, registry, tmp_
     registry.materialize("first", tmp_path, lambda directory: None)
     volume = registry.lookup("first").volume
     slow, claim = (registry.claim(key, volume=volume) for key in ("slow", "h"))
-    monkeypatch.setattr(getting, "_POLL_SECONDS", 600)
+    monkeypatch.setattr(getting, "POLL_SECONDS", 600)
     builds = dict.fromkeys(["slow", "h"], lambda directory: None)
     waiting = in_background(server.client().materialize_many, builds, tmp_path)
     eventually(server.running.registry.signals.waiters)
