@@ -7,6 +7,8 @@ from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
 from snapreg._keys.making import make_key
 from snapreg._keys.sources import content
+from snapreg._rows.making import rows
+from snapreg._rows.reading import Rows
 from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,
@@ -97,6 +99,7 @@ __all__ = [
     "RegistryError",
     "ResourceHandle",
     "ResourceHandleProto",
+    "Rows",
     "Run",
     "SnapShot",
     "Snapshot",
@@ -116,4 +119,5 @@ __all__ = [
     "content",
     "make_key",
     "report_progress",
+    "rows",
 ]

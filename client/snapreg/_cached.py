@@ -18,7 +18,7 @@ from snapreg._datasets.getting import OnUnavailable, get_all
 from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.keys import Key
-from snapreg._keys.making import CallKeys, Ignore
+from snapreg._keys.making import CallKeys, Ignore, reusable
 from snapreg._keys.sources import Sources
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.paths import StrPath
@@ -71,7 +71,7 @@ def cached(
     """
     if not isinstance(root, str | os.PathLike):
         raise TypeError('cached takes a root, as in @snapreg.cached("/data/snapshots")')
-    sources, ignore = _reusable(sources), _reusable(ignore)
+    sources, ignore = reusable(sources), reusable(ignore)
     return _Decorator(
         root,
         registry,
@@ -84,11 +84,6 @@ def cached(
         on_unavailable,
         storage_options,
     )
-
-
-def _reusable(names: Any) -> Any:
-    """Each call reads them, which would use an iterator up."""
-    return list(names) if hasattr(names, "__next__") else names
 
 
 def _made_local(directory: Directory) -> Directory:

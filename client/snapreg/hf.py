@@ -2,11 +2,13 @@
 
 import os
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from snapreg._keys.digests import digest_json
+from snapreg._rows.reading import Rows
 from snapreg.errors import InvalidArgument
 
 __all__ = ["load"]
@@ -16,7 +18,7 @@ def load(data: Any) -> Any:
     """Opens data with `datasets`, which then keeps the caches of `map` out of the snapshot.
 
     Args:
-        data: A directory that `save_to_disk` wrote, or rows: any object with `to_arrow()`.
+        data: A directory that `save_to_disk` wrote, or what `snapreg.rows` returned.
 
     Returns:
         A `datasets.Dataset` or `DatasetDict`. It copies no data.
@@ -26,9 +28,8 @@ def load(data: Any) -> Any:
     """
     import datasets
 
-    if hasattr(data, "to_arrow"):
-        # Without a fingerprint, `datasets` would read every row to make one.
-        return datasets.Dataset(data.to_arrow(), fingerprint=secrets.token_hex(8))
+    if isinstance(data, Rows):
+        return _load_rows(data)
     top = Path(data.local() if hasattr(data, "local") else data).absolute()
     if not any((top / name).exists() for name in ("state.json", "dataset_dict.json")):
         raise InvalidArgument(f"{top} holds nothing that save_to_disk wrote")
@@ -42,3 +43,36 @@ def load(data: Any) -> Any:
         with suppress(FileExistsError):
             os.symlink(path, link)
     return datasets.load_from_disk(str(links))
+
+
+def _load_rows(rows: Rows) -> Any:
+    """As a table on disk, or `datasets` would keep what `map` makes in memory, and pickle it all.
+
+    Such a table pickles as one file and the calls to repeat on it. Here the file is empty and lies
+    where the caches should, and the first call puts the rows in its place.
+    """
+    import datasets
+    import pyarrow as pa
+
+    table, identity = rows.to_arrow(), rows.snapshot.content_digest[:32]
+    empty = Path(datasets.config.HF_DATASETS_CACHE, "snapreg", identity, "empty.arrow")
+    if not empty.exists():
+        empty.parent.mkdir(parents=True, exist_ok=True)
+        pa.ipc.new_stream(
+            str(draft := empty.with_name(secrets.token_hex(8))), pa.schema([])
+        ).close()
+        draft.replace(empty)
+    replays: list[Any] = [("from_batches", (_Batches(rows), table.schema), {})]
+    mapped = datasets.table.MemoryMappedTable(table, str(empty), replays)
+    return datasets.Dataset(mapped, fingerprint=identity)  # or it would read every row for one
+
+
+class _Batches:
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._rows.to_arrow().to_batches()
+
+    def __deepcopy__(self, memo: object) -> "_Batches":
+        return self

@@ -18,7 +18,7 @@ MODULES = """
 """
 NAMES = {
     "snapreg": """
-        Claim Client Directory Watch cached content make_key report_progress __version__
+        Claim Client Directory Rows Watch cached content make_key report_progress rows __version__
         ABANDONED DELETED DUPLICATE FINALIZED INVALID WRITING
         Cursor DataServiceMetadata DataType Execution ExecutionState File MemoryDump ResourceHandle
         ResourceHandleProto Run SnapShot Snapshot SnapshotMetadataRecord SnapshotState

@@ -75,14 +75,6 @@ def test_a_readers_caches_stay_out_of_the_snapshot(cached):
         snapreg.hf.load(os.getcwd())
 
 
-def test_rows_open_without_a_copy():
-    table = needs.package("pyarrow").table({"n": [1, 2]})
-    dataset = snapreg.hf.load(types.SimpleNamespace(to_arrow=lambda: table))
-    assert dataset[1] == {"n": 2}
-    buffers = (each["n"].chunk(0).buffers()[1].address for each in (table, dataset.data.table))
-    assert len(set(buffers)) == 1
-
-
 def test_a_dataset_counts_by_its_rows():
     def key(rows, name=None, chosen=(0, 1)):
         dataset = datasets.Dataset.from_dict({"n": rows})

@@ -1,6 +1,6 @@
 """Why a job built a snapshot instead of reusing an earlier one of the same name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from snapreg.v1 import resources_pb2 as pb
@@ -15,6 +15,7 @@ _WORDS = {
     "input_files": "the input files",
     "parameters": "the parameters",
     "called": "the function to call",
+    "inputs": "the inputs",
     "parts": "the parts",
     "reads": "the files that the build read",
     "Python": "the release of Python",
@@ -67,6 +68,12 @@ def differences(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
         return []
     names = [*_WORDS, *sorted({*new, *old} - _WORDS.keys())]
     return [name for name in names if new.get(name) != old.get(name)]
+
+
+def differing(new: Mapping[str, str], old: Mapping[str, str]) -> str:
+    """The ingredients that differ between two keys, for an error."""
+    names = sorted(name for name in {*new, *old} if new.get(name) != old.get(name))
+    return ", ".join(map(_words, names[:_MOST_WORDS]))
 
 
 def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:

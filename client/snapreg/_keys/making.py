@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -82,6 +82,13 @@ class CallKeys:
         files = [self._files, input_files(walk, [], self._memo)]
         return key_of(walk, self._called, files)
 
+    def of_each(self, values: Sequence[Any], stored_as: str) -> Key:
+        """Of calling the function on each value in turn. Threads may call it at once."""
+        walk = self._walk.branch()
+        inputs = digest_text(stored_as + walk.spell(values, "the inputs"))
+        files = [self._files, input_files(walk, [], self._memo)]
+        return key_of(walk, {**self._called, "inputs": inputs}, files)
+
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[str, Any]:
         supplied = [_SUPPLIED] * self._skip
         try:
@@ -95,6 +102,11 @@ class CallKeys:
 
 
 _SUPPLIED = object()
+
+
+def reusable(names: Any) -> Any:
+    """For `sources` or `ignore` that are read more than once, which would use an iterator up."""
+    return list(names) if hasattr(names, "__next__") else names
 
 
 def start_walk(version: object, ignore: Ignore) -> Walk:

@@ -215,6 +215,7 @@ class Assembly:
             if self._deliver:
                 self._check_not_mixed(self._delivered)
             ready.append(self._parts[self._delivered])
+            self._plan.check(self._delivered, ready[-1])
             self._delivered += 1
         if self._deliver:
             self._deliver(ready)

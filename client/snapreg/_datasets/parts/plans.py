@@ -21,8 +21,9 @@ class Plan:
         count: How many parts it has.
         part: Gives the recipe for an index. Its name and labels are replaced.
         name, labels: For the whole.
-        describe: Takes the parts, and gives the fields to add to the whole. Only the job that
-            builds the whole calls it, and may raise if the parts do not fit together.
+        describe: Takes the parts, and gives the fields to add to the whole.
+        check: Takes each index and part in order, before a stream gives it, and raises if it does
+            not fit those before it. Reusing a whole does not call it.
         key: Gives the whole's key, which must change whenever any part's would. By default it is
             made from the parts' keys.
         portable: For an executor. Gives a picklable function that makes that part's recipe again,
@@ -34,6 +35,7 @@ class Plan:
     name: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
     describe: Callable[[Sequence[Directory]], Snapshot] = lambda parts: Snapshot()
+    check: Callable[[int, Directory], None] = lambda index, part: None
     key: Callable[[], str] | None = None
     portable: Callable[[int], Callable[[], Recipe]] | None = None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from snapreg._common import limits
-from snapreg._common.misses import PART_LABEL
+from snapreg._common.misses import PART_LABEL, differing
 from snapreg._common.parts import PART_OF_LABEL
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.getting import get_all
@@ -35,10 +35,9 @@ def work(
     key, ingredients = expected
     if recipe.key != key:
         here = getattr(recipe.key, "ingredients", {})
-        names = sorted(n for n in {*here, *ingredients} if here.get(n) != ingredients.get(n))
         raise InputsChanged(
-            f"The executor's worker has other code or inputs than this job: {', '.join(names[:6])}."
-            " Give it the same files, libraries and working directory."
+            f"The executor's worker differs from this job in {differing(here, ingredients)}. "
+            "Give it the same code, files, libraries and working directory."
         )
     try:
         get_all(registry, root, [recipe], 0, "raise")[0].release()

@@ -1,0 +1,141 @@
+"""What builds each part of some rows, here or in an executor's worker."""
+
+import functools
+import pickle
+import reprlib
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from snapreg._common.misses import differing
+from snapreg._datasets.building import Recipe
+from snapreg._datasets.directory import Directory
+from snapreg._datasets.progress import log
+from snapreg._keys.making import CallKeys, Ignore
+from snapreg._keys.sources import Sources
+from snapreg._rows import fields, files
+from snapreg._rows.writing import FORMAT, Writer
+from snapreg._storage.base import Root
+from snapreg.errors import InputsChanged, InvalidArgument, Unstorable
+from snapreg.v1.resources_pb2 import Snapshot
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function, and what else its key is made from."""
+
+    function: Callable[[Any], Any]
+    sources: Sources
+    version: object
+    ignore: Ignore
+    memo: str | None
+
+    def keys(self) -> CallKeys:
+        return CallKeys(
+            self.function,
+            sources=self.sources,
+            version=self.version,
+            ignore=self.ignore,
+            memo=self.memo,
+        )
+
+
+class Recipes:
+    def __init__(self, call: Call, *, recheck: bool = False) -> None:
+        """`recheck` is for a caller that runs on, and may change what the function uses."""
+        self._call, self._keys = call, call.keys()
+        self._first = self._keys.of_function() if recheck else None
+
+    def of(self, inputs: Sequence[Any]) -> Recipe:
+        key = self._keys.of_each(inputs, FORMAT)
+        return Recipe(key, functools.partial(self._write, inputs), describe=self._describe)
+
+    def _write(self, inputs: Sequence[Any], directory: str) -> int:
+        with closing(Writer(directory)) as writer:
+            value = None
+            try:
+                for value in inputs:
+                    writer.add(_items(self._call.function(value)))
+                writer.flush()
+            except fields.Mismatch as mismatch:
+                raise _unstorable(value, mismatch) from None
+            except Exception as error:
+                note = f"This happened on the input {_name(value)}."
+                if sys.version_info >= (3, 11):
+                    error.add_note(note)
+                else:
+                    log.error("snapreg: %r. %s", error, note)
+                raise
+        return writer.rows
+
+    def _describe(self, rows: int) -> Snapshot:
+        if self._first and (now := self._call.keys().of_function()) != self._first:
+            raise InputsChanged(
+                "What the function uses changed while its rows were being built: "
+                f"{differing(now.ingredients, self._first.ingredients)}. Leave it as it is until "
+                "they are. If it does not decide the data, put its name in ignore=."
+            )
+        part = Snapshot(format=FORMAT)
+        part.record.num_elements = rows
+        return part
+
+
+def portable(call: Call) -> Callable[[Sequence[Any]], Callable[[], Recipe]]:
+    """By value, so that a worker can run a lambda, or a function of a script or a notebook."""
+    import cloudpickle
+
+    try:
+        data = cloudpickle.dumps((call, secrets.token_hex(8)))
+    except (pickle.PicklingError, TypeError) as error:
+        raise InvalidArgument(f"executor: the function cannot be sent to it: {error}") from error
+    return lambda inputs: functools.partial(_recipe, data, cloudpickle.dumps(inputs))
+
+
+def _recipe(call: bytes, inputs: bytes) -> Recipe:
+    return _recipes(call).of(pickle.loads(inputs))
+
+
+@functools.lru_cache(maxsize=1)  # a worker walks the function once for all its parts
+def _recipes(call: bytes) -> Recipes:
+    return Recipes(pickle.loads(call)[0])
+
+
+class SchemaCheck:
+    """Takes the parts in order, and raises at the first that does not fit those before it."""
+
+    def __init__(self, root: Root, inputs_of: Callable[[int], Sequence[Any]]) -> None:
+        self._root, self._inputs_of = root, inputs_of
+        self._schema: pa.Schema | None = None
+
+    def __call__(self, index: int, part: Directory) -> None:
+        if (schema := files.schema_of(self._root, part.snapshot)) is None:
+            return
+        try:
+            self._schema = fields.unify_schemas(self._schema, schema)
+        except fields.Mismatch as mismatch:
+            inputs = self._inputs_of(index)
+            raise _unstorable(inputs[0], mismatch, len(inputs) - 1) from None
+
+
+def _items(result: Any) -> Iterable[Any]:
+    if isinstance(result, Mapping | pa.RecordBatch | pa.Table):
+        return [result]
+    if not isinstance(result, Iterable):
+        raise fields.Mismatch(f"is a {type(result).__name__}. Yield dicts, or Arrow batches")
+    return result
+
+
+def _unstorable(value: Any, mismatch: fields.Mismatch, more: int = 0) -> Unstorable:
+    others = f" and the {more:,} after it" if more else ""
+    return Unstorable(f"In the rows of the input {_name(value)}{others}, {mismatch}.")
+
+
+def _name(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 300
+    return short.repr(value)
