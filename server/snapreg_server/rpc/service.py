@@ -13,6 +13,7 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.metrics import Metrics
 from snapreg_server.registry.core import Registry
 from snapreg_server.rpc.dispatch import SERVICE, Context, Dispatcher, Method, header
+from snapreg_server.rpc.fairness import Fairness
 from snapreg_server.rpc.outbox import Outbox, Share
 from snapreg_server.rpc.wire import unwrap
 from snapreg_server.security import Security
@@ -37,6 +38,7 @@ class Service(grpc.GenericRpcHandler):
             registry, metrics, max_calls=max_calls, max_waiting=max_waiting
         )
         self._outbox = Outbox()
+        self._fairness = Fairness()
         self._draining = False
         self._idle_streams: set[asyncio.Task[Any] | None] = set()
         self._handlers: dict[str, tuple[Method, Any]] = {}
@@ -59,6 +61,7 @@ class Service(grpc.GenericRpcHandler):
 
     def service(self, handler_call_details: Any) -> Any:
         """gRPC asks this for a call's handler, before it reads the request."""
+        self._fairness.has_arrivals = True
         found = self._handlers.get(handler_call_details.method)
         if found is None:
             return None  # health and reflection, which tell nothing of what the registry holds
@@ -107,6 +110,8 @@ class Service(grpc.GenericRpcHandler):
         share = Share(self._outbox)
 
         async def answer(data: bytes) -> bytes | Error:
+            if stop := self._fairness.stop_due():
+                await stop
             method = exchange
             try:
                 name, data = unwrap(data)
