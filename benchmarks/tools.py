@@ -1,6 +1,7 @@
 """Everything else that people wait for, each at a tenth of its size and in full."""
 
 import logging
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import snapreg
 from benchmarks.measuring import compare, duration, row, table, timed
 from benchmarks.systems import common, ours
 from tests.support.processes import ServerProcess
+from tests.support.s3 import moto_bucket
 
 
 def python(*arguments):
@@ -84,6 +86,33 @@ def watching(directory, registry, tenths):
     yield "List 100,000 snapshots", timed(lambda: list(registry.list_snapshots()))
 
 
+TRANSFER = """
+import os, pathlib, re, sys, snapreg
+
+def build(directory):
+    with open(f"{directory}/data", "wb") as file:
+        for _ in range(int(sys.argv[3])):
+            file.write(os.urandom(10**6))
+
+directory = snapreg.Client(sys.argv[1]).materialize(sys.argv[3], sys.argv[2], build)
+if sys.argv[4] == "Download":
+    directory.local()
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+def transfers(directory, registry):
+    def peak(work, megabytes):
+        job = [sys.executable, "-c", TRANSFER, registry.address, root, str(megabytes), work]
+        variables = {**os.environ, "SNAPREG_CACHE_DIR": str(directory)}
+        return f"{int(subprocess.check_output(job, env=variables)) * 1024 / 1e6:.0f} MB"
+
+    table("A job's peak memory with one file on S3", "Work", "100 MB", "1 GB")
+    with moto_bucket() as root:
+        for work in ("Upload", "Download"):
+            row(work, peak(work, 100), peak(work, 1000))
+
+
 @contextmanager
 def fresh(directory):
     (directory / "files").mkdir(parents=True)
@@ -98,6 +127,9 @@ def main(directory, wanted):
     logging.getLogger("snapreg.progress").setLevel(logging.WARNING)
     with fresh(directory / "start") as (_, registry):
         start_up(registry)
+    if "transfers" in wanted or not wanted:
+        with fresh(directory / "transfers") as place:
+            transfers(*place)
     table("Tools", "Work", "A tenth of it", "All of it")
     for case in (many_files, upkeep, watching, hashing):
         if wanted and case.__name__ not in wanted:
