@@ -88,11 +88,7 @@ def cached(
 
 def _made_local(directory: Directory) -> Directory:
     """Under a URL, this machine's copy. Its `snapshot` and its pin are still the original's."""
-    if (copy := directory.local()) is directory:
-        return directory
-    local = Directory(copy)
-    vars(local).update(vars(directory))
-    return local
+    return directory if directory.local() is directory else directory._cached()
 
 
 @dataclass(frozen=True)

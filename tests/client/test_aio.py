@@ -172,3 +172,22 @@ def test_an_async_build_cannot_wait_for_itself(run, tmp_path):
             await registry.materialize("key", tmp_path, build)
 
     run(main)
+
+
+def test_cancelling_leaves_no_pin_and_no_directory(run, tmp_path):
+    started, stop = threading.Event(), threading.Event()
+
+    def slow(directory):
+        Path(directory, "half").touch()
+        started.set(), stop.wait()
+
+    async def main(registry):
+        task = asyncio.create_task(registry.materialize_many({"a": len, "b": slow}, tmp_path))
+        await until(started.is_set)
+        task.cancel()
+        await asyncio.wait([task])
+        stop.set()
+        assert [snapshot async for snapshot in registry.list_snapshots(pinned=True)] == []
+        await asyncio.wait_for(until(lambda: not list(tmp_path.glob("b-*"))), 30)
+
+    run(main)

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from snapreg.files.importing import import_paths
 from snapreg.files.verification import verify
 from snapreg_server.testing import Server
 from tests.support.jobs import Jobs, gc, kinds
-from tests.support.processes import server_command
+from tests.support.processes import eventually, server_command
 
 
 @pytest.fixture
@@ -109,14 +110,14 @@ def test_hosts_that_mount_a_root_at_two_paths_do_not_keep_moving_it(
     jobs, operator, original, monkeypatch
 ):
     paths, root, seen = [original, original.with_name("mounted")], original, []
-    jobs.get("a", original)
+    built = jobs.get("a", original)
     monkeypatch.setattr(socket, "gethostname", lambda: root.name.replace("original", host))
     host = os.uname().nodename
     for root_now in (paths[1], paths[0], paths[1], paths[0]):
         root = root.rename(root_now)
         jobs.get("a", root)
         seen.append(operator.lookup("a").uri)
-    assert len(set(seen)) == 1 and jobs.builds == 1
+    assert set(seen[1:]) == {built} and jobs.builds == 1
 
 
 @pytest.mark.parametrize("then", ["import", "nothing", "gc"])
@@ -156,3 +157,48 @@ def test_a_second_registry_spares_what_the_first_ones_jobs_use(jobs, original):
             assert Path(directory, "part").exists()
             assert finding.outcome == "spared" and "'training'" in finding.detail
         assert kinds(gc(second.client(), original, max_size=0)) == ["deleted"]
+
+
+def test_a_job_keeps_what_a_lost_registry_imports_again(tmp_path, original, monkeypatch):
+    monkeypatch.setattr("snapreg._datasets.presence._POLL_SECONDS", 0.1)
+    database = tmp_path / "snapreg.db"
+    with Server(str(database)) as server:
+        job, operator = server.client(run_id="job", lease_ttl=600), server.client()
+        directory = job.materialize("a", original, Jobs(server).build)
+        server.stop()
+        database.unlink()
+        server.start()
+
+        def heartbeat():
+            with job.claim("other"):
+                pass
+
+        heartbeat(), heartbeat()  # in vain: the snapshot is unknown
+        (execution,) = operator.get_run("job").executions
+        eventually(lambda: list(original.glob(f".snapreg-volume/jobs/{execution.id}-*")))
+        import_paths(operator, original)
+        for detail in ("just imported", "pinned"):
+            (finding,) = gc(operator, original, max_size=0)
+            assert finding.outcome == "spared" and detail in finding.detail
+            heartbeat()
+        assert Path(directory, "part").exists()
+
+
+def test_a_killed_job_of_another_registry_on_this_machine_holds_nothing_up(jobs, job, original):
+    code = "import snapreg, sys; snapreg.Client(sys.argv[1]).materialize('a', sys.argv[2], len)"
+    killed = job(code + "; print(); input()", jobs.server.address, original)
+    killed.hear(), killed.kill(), killed.wait()
+    with Server() as second:
+        import_paths(second.client(), original)
+        assert kinds(gc(second.client(), original, unused_for=timedelta())) == ["deleted"]
+
+
+def test_a_copy_on_another_host_does_not_keep_the_originals_location(jobs, operator, original):
+    home = jobs.get("a", original)
+    copy, away = copy_of(original), original.rename(original.with_name("away"))
+    (note,) = copy.glob(".snapreg-volume/seen-*")
+    note.write_text("another host")
+    jobs.get("a", copy)
+    away.rename(original)
+    jobs.get("a", original)
+    assert operator.lookup("a").uri == home

@@ -151,3 +151,59 @@ def test_an_edit_to_a_snapshot_from_an_earlier_release_is_noticed(jobs, operator
     assert os.listdir(jobs.get("words", root)) == ["part"]
     assert kinds(gc(operator, root, max_size=0)) == ["deleted"] * 3
     assert os.listdir(root) == [".snapreg-volume"]
+
+
+def test_a_copy_does_not_hide_an_edit_to_a_snapshot_from_an_earlier_release(jobs, tmp_path):
+    from snapreg_server.testing import Server
+
+    release = shutil.copytree(Path(__file__).parents[1] / "released/0.2.0", tmp_path / "release")
+    (words,) = release.glob("root/*/data/words.txt")
+    overwrite(words, words.read_text().upper())
+    for file in (words, words.parents[1] / "snapshot.json"):
+        os.utime(file, (2**32, 2**32))  # as `cp -r` leaves them: both new
+    with Server(str(release / "snapreg.db")) as server:
+        assert os.listdir(server.client().materialize("words", release / "root", jobs.build)) == [
+            "part"
+        ]
+
+
+def test_a_view_can_be_copied_like_any_directory(jobs, tmp_path):
+    word = jobs.read("a", tmp_path / "root")
+    Path(jobs.get("a", tmp_path / "root"), CACHE).touch()
+    shutil.copytree(jobs.get("a", tmp_path / "root"), tmp_path / "staged", symlinks=True)
+    assert (tmp_path / "staged/part").read_text() == word
+
+
+def test_a_generator_is_no_build(jobs, operator, tmp_path):
+    def plain(directory):
+        yield
+
+    async def awaited(directory):
+        yield
+
+    for build in (plain, awaited):
+        with pytest.raises(TypeError, match="generator"):
+            jobs.get("a", tmp_path, build)
+    assert operator.lookup("a") is None
+
+
+def test_a_thread_that_outlives_the_main_one_can_build(jobs, operator, job, tmp_path):
+    code = """
+        import pathlib, sys, threading, snapreg
+
+        def build(directory):
+            started.set(), threading.main_thread().join()
+            [pathlib.Path(directory, name).touch() for name in "abcdef"]
+
+        registry, started = snapreg.Client(sys.argv[1]), threading.Event()
+        threading.Thread(target=registry.materialize, args=["a", sys.argv[2], build]).start()
+        started.wait()
+    """
+    job(code, jobs.server.address, tmp_path).finish()
+    assert operator.lookup("a").file_count == 6
+
+
+def test_a_call_that_fails_keeps_no_pins(jobs, operator, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        operator.materialize_many({"a": jobs.build, "b": lambda directory: 1 / 0}, tmp_path)
+    assert operator.lookup("a") and not list(operator.list_snapshots(pinned=True))

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from pathlib import Path
 
 import fsspec
@@ -16,6 +17,7 @@ import snapreg
 from snapreg.files.importing import import_paths
 from snapreg.files.verification import verify
 from tests.support.jobs import gc, kinds
+from tests.support.processes import free_port
 from tests.support.s3 import gateway
 from tests.support.sftp import sftp_server
 
@@ -281,3 +283,37 @@ def test_a_job_that_just_exits_leaves_no_note_behind(jobs, job, s3):
     code = "import snapreg, sys; snapreg.Client(sys.argv[1]).materialize('a', sys.argv[2], print)"
     job(code, jobs.server.address, s3).finish()
     assert held(f"{s3}/.snapreg-volume/jobs") == {}
+
+
+def test_a_job_on_a_downloaded_copy_leaves_the_location_alone(jobs, operator, s3, tmp_path):
+    directory = jobs.get("a", s3, save)
+    fsspec.filesystem("s3").get(f"{s3}/", str(tmp_path / "copy"), recursive=True)
+    assert held(jobs.get("a", tmp_path / "copy", pytest.fail)) == FILES
+    import_paths(operator, tmp_path / "copy")
+    assert operator.lookup("a").uri == directory
+    fsspec.filesystem("s3").rm(s3, recursive=True)
+    import_paths(operator, tmp_path / "copy")
+    assert held(operator.lookup("a").uri) == FILES
+
+
+def test_jobs_that_may_only_read_share_one_copy_without_the_added_object(jobs, s3):
+    fsspec.filesystem("s3").pipe_file(f"{jobs.get('a', s3, save)}/stray", b"")
+    with gateway(lambda request: request.method not in ("GET", "HEAD") and (403, DENIED)) as store:
+        first, second = (jobs.get("a", s3, pytest.fail, storage_options=store) for _ in range(2))
+    assert first == second and held(first) == FILES
+
+
+def test_a_private_copy_is_removed_at_exit(job, s3):
+    code = """
+        import pathlib, sys, snapreg
+        build = lambda directory: [pathlib.Path(directory, name).touch() for name in "abcdef"]
+        client = snapreg.Client(sys.argv[1], timeout=0.2)
+        print(client.materialize("a", sys.argv[2], build, on_unavailable="compute"))
+    """
+    (directory,) = job(code, f"127.0.0.1:{free_port()}", s3).finish()
+    assert "unregistered" in directory and held(directory) == {}
+
+
+def test_a_deep_copy_of_a_directory_still_downloads(jobs, s3):
+    config = {"data": jobs.server.client().materialize("a", s3, save)}
+    assert held(deepcopy(config)["data"].local()) == FILES

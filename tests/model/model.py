@@ -158,12 +158,15 @@ class Model:
             for claim in own(held.claim_id):
                 if claim.snapshot.writer.progress != held.progress:
                     claim.snapshot.writer.progress.CopyFrom(held.progress)
+        unknown = []
         for snapshot_id in request.pin_snapshot_ids:
             if (entry := self.entries.get(snapshot_id)) and entry.state != DELETED:
                 entry.pins.add(process.id)
+            else:
+                unknown.append(snapshot_id)
         lost = [held.claim_id for held in request.held if not own(held.claim_id)]
         self.seen["told of a lost claim"] += len(lost)
-        return rpc.HeartbeatResponse(lost_claim_ids=lost)
+        return rpc.HeartbeatResponse(lost_claim_ids=lost, unknown_snapshot_ids=unknown)
 
     def EndExecution(self, request):
         process = self.processes.get(request.execution_id)

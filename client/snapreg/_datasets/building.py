@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable, Generator, Mapping, Sequence
+from asyncio import CancelledError
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,12 +64,14 @@ def build(root: Root, recipe: Recipe, claim: Claim, links: LinkedInputs) -> Snap
             recorded.write(root, snapshot, [*reads, *recipe.reads])
         snapshot.inputs[:] = dict.fromkeys([*snapshot.inputs, *recipe.inputs, *links.ids])
         layout.describe(root, snapshot)
-    except Exception as error:
+        if claim._attempt.given_up:  # its task was cancelled while this thread went on
+            raise CancelledError
+    except (Exception, CancelledError) as error:
         if claim._attempt.inherited:  # the build forked, and this is the child
             raise
         _discard(root, layout.directory_of(snapshot))  # the disk may be full
         # Collection may remove the directory of a job that stalled and was taken over.
-        explained = isinstance(error, LeaseLost | InputsChanged)
+        explained = isinstance(error, LeaseLost | InputsChanged | CancelledError)
         if not explained and registry._run(claim._attempt.check_lost()):
             raise LeaseLost(
                 f"the claim on {recipe.title} was lost, and then its build failed: {error!r}"
@@ -128,7 +131,7 @@ def _run(
                 built = registry._finish(recipe.build(workspace))
         if os.getpid() != builder:
             raise Misuse("a process that was forked during a build must exit, not return from it")
-        if isinstance(built, Generator):
+        if isinstance(built, Generator | AsyncGenerator):
             raise TypeError("a build must do its work when called, so it cannot be a generator")
         snapshot.files.extend(root.seal(snapshot.path, workspace, may_stay))
     # After sealing, which may itself have copied an input that the build linked to.

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from snapreg._datasets import layout
-from snapreg._storage.base import Root
+from snapreg._storage.base import Entry, Root
 from snapreg.v1.resources_pb2 import Snapshot
 
 # What readers write beside the data and can make again: the caches of `datasets` and of Python.
@@ -13,10 +13,14 @@ _CACHES = re.compile(r"(.*/)?(cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow|__pycache_
 
 
 class Contents(NamedTuple):
-    """Sizes, by name within the directory."""
+    """By name within the directory."""
 
-    ours: dict[str, int]
-    strays: dict[str, int]
+    ours: dict[str, Entry]
+    strays: dict[str, Entry]
+
+    @property
+    def size(self) -> int:
+        return data_bytes(self.ours)
 
     @property
     def stray_note(self) -> str:
@@ -33,17 +37,24 @@ def sort(root: Root, snapshot: Snapshot) -> Contents:
             recorded.add(path)
             path = posixpath.dirname(path)
     contents = Contents({}, {})
-    for name, (size, _) in root.listing(layout.directory_of(snapshot)).items():
+    for name, entry in root.listing(layout.directory_of(snapshot)).items():
         first, _, inside = name.partition("/")
         if first == layout.DATA or layout.VIEW.fullmatch(first):
             # An unfinished attempt has no list of files, so all of its data counts as the job's.
             ours = not snapshot.finalized_at or inside in recorded or _CACHES.fullmatch(inside)
         else:
             ours = name in (layout.DESCRIPTION, layout.READS) or layout.MARK.fullmatch(name)
-        (contents.ours if ours else contents.strays)[name] = size
+        (contents.ours if ours else contents.strays)[name] = entry
     return contents
 
 
-def data_bytes(sizes: dict[str, int]) -> int:
-    """Without the description, which a snapshot's size has never included."""
-    return sum(sizes.values()) - sizes.get(layout.DESCRIPTION, 0) - sizes.get(layout.READS, 0)
+def data_bytes(entries: dict[str, Entry]) -> int:
+    """Without the description, and with the links in views as nothing."""
+
+    def counts(name: str) -> bool:
+        first, _, inside = name.partition("/")
+        if first.startswith("view-"):
+            return entries.get(f"{layout.DATA}/{inside}") != entries[name]
+        return name not in (layout.DESCRIPTION, layout.READS)
+
+    return sum(size for name, (size, _) in entries.items() if counts(name))

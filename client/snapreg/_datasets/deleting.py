@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from snapreg._datasets import contents, inspection, layout, planning, retirement, volumes
+from snapreg._datasets import contents, inspection, layout, planning, retirement, views, volumes
 from snapreg._datasets.findings import Finding, in_parallel
 from snapreg._datasets.planning import Plan
 from snapreg._datasets.presence import OtherRegistries
@@ -92,7 +92,7 @@ class _Collector:
                 self._undo(snapshot)
             raise
         note = f"; {found.stray_note}" if found.strays else ""
-        return planned.but("deleted", planned.detail + note, contents.data_bytes(found.ours))
+        return planned.but("deleted", planned.detail + note, found.size)
 
     def _check_unused(self, entry: pb.Snapshot) -> None:
         """By jobs whose pins the registry does not check when it deletes this entry."""
@@ -127,7 +127,7 @@ class _Collector:
     def _drop_old_views(self, entry: pb.Snapshot) -> None:
         """A job that comes now is given the newest view or a later one."""
         directory = layout.directory_of(entry)
-        if not (old := list(filter(layout.VIEW.fullmatch, self._root.children(directory)))[:-1]):
+        if not (old := views.superseded(self._root.children(directory))):
             return
         stored = self._registry.get_snapshot(entry.id, files=True)
         with suppress(InUse):

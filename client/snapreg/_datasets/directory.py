@@ -4,6 +4,7 @@ from typing import Any
 
 from snapreg._rpc.session import Pin, Session
 from snapreg._storage.base import Root
+from snapreg._storage.roots import open_root
 from snapreg.v1.resources_pb2 import Snapshot
 
 
@@ -33,13 +34,14 @@ class Directory(str):
 
         Raises:
             Damaged: A file is not what was written. The next job builds the snapshot again.
+            Misuse: Its client is closed.
             OSError: The store or the local disk failed.
         """
+        if open_root(self).local_path("") is not None:
+            return self
         if self._copy is None or (self._copy._pin and self._copy._pin.released):
-            from snapreg._datasets import downloads  # which makes Directories in its turn
-
-            self._copy = downloads.local_copy(self)
-        return self._copy or self
+            self._copy = self._download()
+        return self._copy
 
     def release(self) -> None:
         """Drops this directory's pin, so that `snapreg gc` may take the snapshot.
@@ -51,6 +53,24 @@ class Directory(str):
             self._pin.release()
         if self._copy:
             self._copy.release()
+
+    def _download(self) -> "Directory":
+        from snapreg._datasets import downloads  # which makes Directories in its turn
+
+        return downloads.local_copy(self)
+
+    def _cached(self) -> "Directory":
+        """The same snapshot and pin, at the place of a copy in the cache."""
+        self._copy = self._copy or self._download()
+        moved = Directory(self._copy)
+        vars(moved).update(vars(self))
+        return moved
+
+    def __copy__(self) -> "Directory":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Directory":
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {"snapshot": self.snapshot}

@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from snapreg._common import values
-from snapreg._datasets import adoption, deleting, planning, retirement, volumes
+from snapreg._common.parallel import each
+from snapreg._datasets import adoption, deleting, layout, planning, retirement, volumes
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.getting import get_all
@@ -18,8 +19,7 @@ from snapreg._storage.base import Root
 from snapreg._storage.cache import cache_directory
 from snapreg._storage.roots import open_root
 from snapreg._storage.sealed import COPY_LABEL
-from snapreg._storage.sealing import each
-from snapreg.errors import Damaged, InvalidArgument, TransientError
+from snapreg.errors import Damaged, InvalidArgument, Misuse, NotFound, TransientError
 from snapreg.v1.resources_pb2 import Snapshot
 
 _MOST_BYTES = 100 * 10**9
@@ -29,15 +29,14 @@ _TRIM_SHARE = 20  # a trim lists the whole cache, so it makes room for a twentie
 _room: dict[str, int] = {}  # what this process may still add to each cache before it trims again
 
 
-def local_copy(directory: Directory) -> Directory | None:
-    """None if the files are local as they are."""
+def local_copy(directory: Directory) -> Directory:
     snapshot = directory.snapshot
-    if open_root(directory).local_path("") is not None:
-        return None
     session, root = directory._source or (
         default_session(),
         open_root(directory.rsplit("/", snapshot.path.count("/") + 1)[0]),
     )
+    if session.closed:
+        raise Misuse("local() needs the directory's client, which pins the copy, to be open")
     registry, cache = RegistryClient._on(session), open_root(cache_directory("snapshots"))
     # A key of its own, or `lookup` would send other machines to this one's cache.
     key = f"copy-{snapshot.id or snapshot.path}"
@@ -51,7 +50,10 @@ def _download(
     registry: RegistryClient, root: Root, snapshot: Snapshot, cache: Root, into: str
 ) -> None:
     if snapshot.finalized_at:
-        snapshot = registry.get_snapshot(snapshot.id, files=True).snapshot
+        try:
+            snapshot = registry.get_snapshot(snapshot.id, files=True).snapshot
+        except NotFound:  # a pickled directory may have come from another registry
+            snapshot = layout.description(root, layout.directory_of(snapshot))
         _make_room(registry, cache, snapshot.total_bytes)
     files = {file.path: file for file in snapshot.files}
 
@@ -62,6 +64,8 @@ def _download(
         try:
             root.download(f"{snapshot.path}/{name}", copy)
         except FileNotFoundError:
+            if root.exists(f"{snapshot.path}/{name}"):  # it is the cache that has gone
+                raise
             return f"{name!r} is missing"
         ours = file.checksum.startswith(checksums.PREFIX)
         if os.path.getsize(copy) != file.size or (

@@ -29,9 +29,9 @@ def apply(
             for made in registry.list_snapshots(made_from=pending.pop()):
                 if made.id in outcomes:
                     if outcomes[made.id].outcome in (*HEALTHY, "spared"):
-                        return made.id
+                        return f"snapshot {made.id}"
                 elif made.state == pb.SNAPSHOT_STATE_FINALIZED:
-                    return made.id
+                    return f"snapshot {made.id} at {made.uri}; if that has gone, invalidate it"
                 if made.id not in seen:
                     seen.add(made.id)
                     pending.append(made.id)
@@ -53,14 +53,14 @@ def apply(
             break
         if user := needed_by(snapshot_id):
             outcome = "recover" if finding.outcome == "recover" else "spared"
-            outcomes[snapshot_id] = finding.but(outcome, f"needed by snapshot {user}")
+            outcomes[snapshot_id] = finding.but(outcome, f"needed by {user}")
         else:
             outcomes[snapshot_id] = finding.but("delete", reason)
             total -= finding.bytes
     for snapshot_id, finding in outcomes.items():
         is_waste = finding.outcome == "delete" and snapshot_id not in healthy
         if is_waste and snapshots[snapshot_id].finalized_at and (user := needed_by(snapshot_id)):
-            outcomes[snapshot_id] = finding.but("spared", f"needed by snapshot {user}")
+            outcomes[snapshot_id] = finding.but("spared", f"needed by {user}")
     return [outcomes.get(finding.snapshot_id, finding) for finding in findings]
 
 

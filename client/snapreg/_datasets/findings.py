@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from snapreg._common.parallel import each
 from snapreg._datasets.progress import Display
 from snapreg.v1.resources_pb2 import Progress, Snapshot
 
@@ -45,15 +45,11 @@ class Finding:
 
 def in_parallel(title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`map`, on threads and with progress. An error or Ctrl-C drops what has not started."""
-    results: list[R] = []
     show_from = time.monotonic() + _QUIET_SECONDS
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        with closing(Display()) as display:
-            for result in pool.map(function, items):
-                results.append(result)
-                if time.monotonic() > show_from:
-                    display.show(title, Progress(elements=len(results), total_elements=len(items)))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return results
+
+    def show(done: int) -> None:
+        if time.monotonic() > show_from:
+            display.show(title, Progress(elements=done, total_elements=len(items)))
+
+    with closing(Display()) as display:
+        return each(function, items, _THREADS, show)

@@ -28,7 +28,7 @@ from snapreg._keys.watching import note_inputs
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._rpc.retries import OUTAGE_TIMEOUT
-from snapreg._rpc.session import Pin
+from snapreg._rpc.session import Pin, release_all
 from snapreg._storage.base import Root
 from snapreg._storage.sealed import COPY_LABEL
 from snapreg.errors import Busy, Damaged, InvalidArgument, LeaseLost, NotFound, Unavailable
@@ -54,8 +54,12 @@ def get_all(
     hashes = [layout.graph_hash_of(recipe.key) for recipe in recipes]
     recipes = [replace(recipe, key=as_key(recipe.key)) for recipe in recipes]
     getter = Getter(registry, root, timeout, on_unavailable)
-    with closing(getter.display):
-        getter.get_all(dict(zip(hashes, recipes, strict=True)))
+    try:
+        with closing(getter.display):
+            getter.get_all(dict(zip(hashes, recipes, strict=True)))
+    except Exception:  # the caller gets no directory, and so could never release these
+        release_all(directory._pin for directory in getter.found.values())
+        raise
     return [getter.found[graph_hash] for graph_hash in hashes]
 
 
@@ -233,9 +237,14 @@ class Getter:
             if pin:
                 pin.release()
             return
+        moves.return_home(self._registry, self._root, snapshot)
         condition.has_additions &= recipe.lists_files
         location = views.clean_location(self._root, snapshot, condition)
-        self._add(snapshot.record.graph_hash, snapshot, pin, location)
+        self._add(snapshot.record.graph_hash, snapshot, pin, location or "")
+        if location is None:
+            self.found[snapshot.record.graph_hash] = self.found[
+                snapshot.record.graph_hash
+            ]._cached()
 
     def _recover(self, claim: Claim) -> bool:
         """Gives the claim up if an earlier snapshot of its key turns out to be whole here."""

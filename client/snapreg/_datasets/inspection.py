@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from snapreg._common.parallel import each
 from snapreg._datasets import layout, wholes
 from snapreg._storage.base import UNREADABLE, Root
 from snapreg._storage.cache import cache_directory
-from snapreg._storage.sealing import each
 from snapreg.errors import Damaged
 from snapreg.v1.resources_pb2 import File, Snapshot
 
@@ -119,6 +119,7 @@ def _worth_reading(
     if not changed or changed[0][0].stamp or root.local_path("") is None:
         return changed
     _, sealed = root.stat(f"{layout.directory_of(snapshot)}/{layout.DESCRIPTION}") or UNREADABLE
+    sealed = min(sealed, snapshot.finalized_at * 1000)  # a copy gives the description a new time
     return [(file, stamp) for file, stamp in changed if stamp > sealed]
 
 

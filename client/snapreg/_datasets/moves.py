@@ -3,12 +3,14 @@
 import socket
 from collections import defaultdict
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 from snapreg._datasets import layout, volumes
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
 from snapreg._storage.roots import MARKER, open_root
-from snapreg.errors import Error
+from snapreg.errors import Error, InvalidArgument
+from snapreg.v1.resources_pb2 import Snapshot
 
 
 def follow_once(registry: RegistryClient, root: Root, volume: str) -> None:
@@ -30,16 +32,19 @@ def follow_once(registry: RegistryClient, root: Root, volume: str) -> None:
             root.create(note, host, durable=False)
 
 
-def follow(registry: RegistryClient, root: Root, volume: str) -> tuple[list[str], bool]:
+def follow(
+    registry: RegistryClient, root: Root, volume: str, *, trusting: bool = False
+) -> tuple[list[str], bool]:
     """Relocates what is here, and no longer where the registry says.
 
-    Returns the places that the root has left, and whether it is still at another.
+    Returns the places that the root has left, and whether it is still at another. With
+    `trusting`, it also looks on other stores that the registry names.
     """
     elsewhere = defaultdict(list)
     for snapshot in registry.list_snapshots(volume=volume):
         if layout.is_ours(snapshot) and volumes.root_uri(snapshot) != root.uri:
             elsewhere[volumes.root_uri(snapshot)].append(snapshot)
-    gone = [uri for uri in elsewhere if not _holds(uri, volume)]
+    gone = [uri for uri in elsewhere if not _holds(uri, volume, None if trusting else root)]
     if gone:
         here = root.children()
         moved = [s.id for uri in gone for s in elsewhere[uri] if layout.directory_of(s) in here]
@@ -47,11 +52,26 @@ def follow(registry: RegistryClient, root: Root, volume: str) -> tuple[list[str]
     return gone, len(gone) < len(elsewhere)
 
 
-def _holds(uri: str, volume: str) -> bool:
-    """A URL from the registry is not opened: it may name any host, and get this job's secrets."""
+def return_home(registry: RegistryClient, root: Root, snapshot: Snapshot) -> None:
+    """Takes back a snapshot's location from a copy or a mount that only another host can see."""
+    strayed = layout.is_ours(snapshot) and volumes.root_uri(snapshot) != root.uri
+    if strayed and volumes.was_made_at_this_place(root, layout.directory_of(snapshot)):
+        registry._relocate([snapshot.id], root.uri)
+
+
+def _holds(uri: str, volume: str, seen_from: Root | None) -> bool:
+    """A URL on another store is taken to, since this job's secrets are not meant for that one."""
     try:
         place = open_root(uri)
-        return place.own_name() is None and volumes.current(place) == volume
+        if (
+            seen_from
+            and place.own_name()
+            and urlsplit(place.uri)[:2] != urlsplit(seen_from.uri)[:2]
+        ):
+            return True
+        return bool(place.children()) and volumes.current(place) == volume
+    except InvalidArgument:  # nor can this job open such URLs
+        return True
     except (OSError, Error):
         return False
 

@@ -87,7 +87,7 @@ def _is_reported(name: str, is_directory: bool) -> bool:
 
 
 def _size(root: Root, directory: str) -> int:
-    return contents.data_bytes({name: size for name, (size, _) in root.listing(directory).items()})
+    return contents.data_bytes(root.listing(directory))
 
 
 class _Judge:
@@ -95,8 +95,10 @@ class _Judge:
         self._registry = registry
         self._root = root
         self._volume = names[-1]
+        others = OtherRegistries(registry, root)
+        self._other_user = others.user()
+        self._heard_from_all_at = others.heard_from_all_at
         self._pinned = pinned_directories(registry, names)
-        self._other_user = OtherRegistries(registry, root).user()
 
     def finding(self, entry: pb.Snapshot, *, measure: bool) -> Finding:
         """With `measure`, a kept snapshot's size includes what readers have added."""
@@ -124,8 +126,8 @@ class _Judge:
                 return about("kept", detail="a duplicate of a snapshot that is not here", size=size)
         found = contents.sort(root, snapshot)
         if found.strays and not found.ours and entry.state == pb.SNAPSHOT_STATE_DELETED:
-            return about("left", detail=found.stray_note, size=sum(found.strays.values()))
-        return about("delete", detail=detail, size=contents.data_bytes(found.ours))
+            return about("left", detail=found.stray_note, size=contents.data_bytes(found.strays))
+        return about("delete", detail=detail, size=found.size)
 
     def possible(self, finding: Finding) -> Finding:
         """A snapshot that cannot be removed is not retired either."""
@@ -154,6 +156,9 @@ class _Judge:
 
     def _protection(self, snapshot: pb.Snapshot) -> str | None:
         if snapshot.finalized_at:
+            # A job may be reading what the registry had lost. It pins that at its next heartbeat.
+            if not snapshot.HasField("writer") and snapshot.created_at > self._heard_from_all_at:
+                return "just imported, and a running job has yet to say whether it uses it"
             labelled = KEEP_LABEL in map(str.lower, snapshot.labels)
             kept = labelled and snapshot.state != pb.SNAPSHOT_STATE_DELETED
             return f"labelled {KEEP_LABEL}" if kept else None

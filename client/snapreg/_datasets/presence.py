@@ -5,6 +5,7 @@ registry does not know deletes nothing. Like a pin, the file counts until a day 
 """
 
 import json
+import math
 import os
 import socket
 import threading
@@ -18,7 +19,7 @@ from snapreg._rpc.execution import Execution
 from snapreg._storage.base import Root
 from snapreg._storage.roots import MARKER
 from snapreg.errors import NotFound
-from snapreg.v1.resources_pb2 import EXECUTION_STATE_ENDED
+from snapreg.v1.resources_pb2 import EXECUTION_STATE_ENDED, EXECUTION_STATE_LIVE
 
 _JOBS = f"{MARKER}/jobs"
 _DAY = 86_400
@@ -40,9 +41,19 @@ def announce(registry: RegistryClient, root: Root, volume: str) -> bool:
         "run_id": registry.run_id,
         "host": socket.gethostname(),
         "pid": os.getpid(),
+        "machine": _machine(),
     }
     _Note(execution, root, json.dumps(job).encode())
     return True
+
+
+def _machine() -> str:
+    """Equal only for processes that see each other in /proc. Empty where that cannot be told."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')} {os.geteuid()}"
+    except OSError:
+        return ""
 
 
 class _Note:
@@ -88,6 +99,8 @@ class OtherRegistries:
         self._root = root
         self._harmless: set[str] = set()
         self._stale: set[str] = set()
+        # The oldest last heartbeat among this registry's own live jobs here, once `user` has run.
+        self.heard_from_all_at = math.inf
 
     def user(self) -> str | None:
         """Describes one that is using the root now."""
@@ -122,7 +135,16 @@ class OtherRegistries:
                 if execution.id == execution_id:
                     if execution.state == EXECUTION_STATE_ENDED:
                         self._stale.add(name)
+                    elif execution.state == EXECUTION_STATE_LIVE:
+                        self.heard_from_all_at = min(self.heard_from_all_at, execution.renewed_at)
                     return None
+        if (
+            job["machine"]
+            and job["machine"] == _machine()
+            and not os.path.exists(f"/proc/{job['pid']}")
+        ):
+            self._stale.add(name)
+            return None
         return (
             f"run {job['run_id']!r} (pid {job['pid']} on {job['host']!r}) is using this root "
             f"through another registry, at {job['registry']}. If that job has gone, remove {path}"

@@ -79,7 +79,10 @@ def _record(snapshot: pb.Snapshot, root: Root | None) -> None:
         if root:
             mark_retired(root, snapshot)
         if not root or root.uri != volumes.root_uri(snapshot):
-            mark_retired(open_root(volumes.root_uri(snapshot)), snapshot)
+            place = open_root(volumes.root_uri(snapshot))
+            if not (root or place.children()) and snapshot.state != pb.SNAPSHOT_STATE_DELETED:
+                raise FileNotFoundError("its root cannot be seen from here")
+            mark_retired(place, snapshot)
     except (OSError, Error) as error:
         log.warning(
             "could not mark %s as invalid (%s). The next job that asks for it will.",

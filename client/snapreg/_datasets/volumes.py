@@ -61,7 +61,13 @@ def note_made(root: Root, directory: str) -> None:
     """Losing the note costs only a new volume, should the directory go missing too."""
     with suppress(OSError):
         root.make_directory(_MADE)
-        root.create(f"{_MADE}/{directory}", durable=False)
+        root.create(f"{_MADE}/{directory}", digest(root.uri).encode(), durable=False)
+
+
+def was_made_at_this_place(root: Root, directory: str) -> bool:
+    with suppress(OSError):
+        return root.read(f"{_MADE}/{directory}") == digest(root.uri).encode()
+    return False
 
 
 def was_never_here(root: Root, snapshot: Snapshot) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from snapreg._common.parallel import each
 from snapreg._rows.files import Chunk, Part
-from snapreg._storage.sealing import each
 
 WINDOW = 8192  # rows
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from snapreg._rpc.aio_transport import AioTransport
 from snapreg._rpc.claims import Attempt
 from snapreg._rpc.client import RegistryClient
-from snapreg._rpc.session import Session
+from snapreg._rpc.session import Session, drop_all
 from snapreg._rpc.steps import Plan
 from snapreg._rpc.threads import in_thread
 
@@ -34,10 +34,10 @@ class Bridge(RegistryClient):
         self._lock = threading.Lock()
         self._unanswered: set[Future[Any]] = set()
         self._over = False
-        self._granted: list[Attempt] = []
+        self._attempts: list[Attempt] = []
 
     async def serve(self, work: Callable[[RegistryClient], T]) -> T:
-        """Runs `work` with this client. If cancelled, it frees the claims and leaves the thread."""
+        """Runs `work` with this client. If cancelled, it frees claims and pins, and leaves."""
         worker = asyncio.ensure_future(self._outcome(work))
         try:
             while request := await self._requests.get():
@@ -47,7 +47,9 @@ class Bridge(RegistryClient):
         except BaseException as stop:
             worker.cancel()
             self._end()
-            for attempt in self._granted:
+            if drop_all(attempt.pin for attempt in self._attempts):
+                await self._transport.run(self._session.execution.flush())
+            for attempt in self._attempts:
                 await self._transport.run(attempt.leave(stop))
             raise
         if error:
@@ -102,8 +104,8 @@ class Bridge(RegistryClient):
     def _run(self, plan: Plan[T]) -> T:
         async def run() -> T:
             result = await self._transport.run(plan)
-            if isinstance(result, Attempt) and result.granted:
-                self._granted.append(result)
+            if isinstance(result, Attempt):
+                self._attempts.append(result)
             return result
 
         return self._await(run)

@@ -49,6 +49,10 @@ class Attempt:
     def lost(self) -> bool:
         return self._hold is not None and self._hold.lost
 
+    @property
+    def given_up(self) -> bool:
+        return self.granted and self._hold is None and self.pin is None
+
     def check_lost(self) -> Plan[bool]:
         """`lost`, as of now if the server answers."""
         if not self.inherited:

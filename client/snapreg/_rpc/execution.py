@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from snapreg._common import limits
@@ -199,7 +199,8 @@ class Execution:
                 for claim_id, hold in islice(self._holds.items(), limits.BATCH):
                     request.held.add(claim_id=claim_id, progress=hold.progress)
                 request.given_up.extend(islice(self._given_up.values(), limits.BATCH))
-                request.pin_snapshot_ids.extend(islice(self._pins.missing, limits.BATCH))
+                wanted = chain(self._pins.missing, self._pins.unknown - self._pins.missing)
+                request.pin_snapshot_ids.extend(islice(wanted, limits.BATCH))
             response = yield from self._retrier.call(
                 "Heartbeat", request, timeout=timeout, routine=not request.held
             )
@@ -216,6 +217,8 @@ class Execution:
         for given_up in request.given_up:
             self._given_up.pop(given_up.claim_id, None)
         self._pins.missing.difference_update(request.pin_snapshot_ids)
+        self._pins.unknown.difference_update(request.pin_snapshot_ids)
+        self._pins.unknown.update(self._pins.users.keys() & response.unknown_snapshot_ids)
         for claim_id in response.lost_claim_ids:
             self.end_claim(claim_id, lost=True)
         if response.epoch != self._epoch:

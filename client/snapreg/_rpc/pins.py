@@ -18,6 +18,8 @@ class Pins:
     def __init__(self) -> None:
         self.users: Counter[str] = Counter()
         self.missing: set[str] = set()  # held here, but perhaps not on the server
+        # Those that the server did not know. An import may bring them back, so it is asked again.
+        self.unknown: set[str] = set()
         # A request is repeated unchanged until it is answered. It then takes effect once, and a
         # late copy cannot drop a pin that was taken afterwards.
         self.releases: list[ReleasePinsRequest] = []
@@ -31,6 +33,7 @@ class Pins:
             if self.users[snapshot_id] <= 0:
                 del self.users[snapshot_id]
                 self.missing.discard(snapshot_id)
+                self.unknown.discard(snapshot_id)
                 self._released_at[snapshot_id] = math.inf
                 unused.append(snapshot_id)
         for start in range(0, len(unused), limits.BATCH):

@@ -161,7 +161,14 @@ class Pin:
 
 def release_all(pins: Iterable[Pin | None]) -> None:
     """Takes pins of one session, and tells the server of them together."""
+    if session := drop_all(pins):
+        session.run(session.execution.flush())
+
+
+def drop_all(pins: Iterable[Pin | None]) -> Session | None:
+    """Needs no I/O: the session's next heartbeat tells the server. None if none was held."""
     held = [p for p in dict.fromkeys(pins) if p and p._pid == os.getpid() and p._unreleased]
     if held and not (session := held[0]._session).closed:
         session.unpin(*(pin._unreleased.pop() for pin in held))
-        session.run(session.execution.flush())
+        return session
+    return None

@@ -119,7 +119,11 @@ class LocalRoot(Root):
         parent = os.path.dirname(self.locate(path))
         if not os.path.isdir(parent):
             self.make_directory(os.path.dirname(path))
-        os.symlink(os.path.relpath(self.locate(target), parent), self.locate(path))
+        source = os.path.realpath(self.locate(target))
+        try:
+            os.link(source, self.locate(path))  # which `cp -r` copies as a file
+        except OSError:  # Linux allows none to another user's read-only file
+            os.symlink(source, self.locate(path))
 
     @contextmanager
     def workspace(self, path: str, *, direct: bool) -> Iterator[str]:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import xxhash
 
+from snapreg._common.parallel import each
 from snapreg._storage import cache, checksums, sealing
 from snapreg._storage.base import UNREADABLE, Entry, LinkPolicy, Root
 from snapreg._storage.stores import Store
@@ -142,12 +143,15 @@ class RemoteRoot(Root):
         for directory in sorted({posixpath.dirname(file.path) for file in files} - {""}):
             self.make_directory(f"{path}/{directory}")
         names = [file.path for file in files]
-        sealing.each(lambda n: self._upload(f"{workspace}/{n}", f"{path}/{n}"), names, _TRANSFERS)
+        each(lambda n: self._upload(f"{workspace}/{n}", f"{path}/{n}"), names, _TRANSFERS)
         arrived = self.listing(path)
         for file in files:
             size, file.stamp = arrived.get(file.path, (None, 0))
             if size != file.size:
-                raise OSError(f"{self.uri}/{path}/{file.path} did not arrive whole")
+                raise Unstorable(
+                    f"{file.path!r} did not arrive whole at {self.uri}. The store may not allow "
+                    "such a name."
+                )
         return files
 
     def _read_back(self, path: str) -> list[File]:
@@ -157,7 +161,7 @@ class RemoteRoot(Root):
                 "Leave out direct=True, and it gets a local directory that snapreg uploads."
             )
         found = dict(sorted(self.listing(path).items()))
-        sums = sealing.each(
+        sums = each(
             lambda n: checksums.of_chunks(self._chunks(f"{path}/{n}")), [*found], _TRANSFERS
         )
         return [
@@ -169,7 +173,10 @@ class RemoteRoot(Root):
         options = {}
         if self._store.scheme == "s3":  # it holds ten chunks at a time, of 50 MB by default
             options["chunksize"] = max(_CHUNK_BYTES, os.path.getsize(source) // _MOST_PARTS)
-        self._store.do(lambda fs: fs.put_file(source, self._name(path), **options))
+        try:
+            self._store.do(lambda fs: fs.put_file(source, self._name(path), **options))
+        except OSError as error:
+            raise OSError(error.errno, f"cannot upload: {error}", f"{self.uri}/{path}") from error
 
     def download(self, path: str, destination: str) -> None:
         self._store.do(lambda fs: fs.get_file(self._name(path), destination))
@@ -179,7 +186,7 @@ class RemoteRoot(Root):
 
     def prune(self, path: str, names: Collection[str]) -> None:
         # One at a time: `rm` takes names for patterns, and s3fs drops the errors of a batch.
-        sealing.each(lambda name: self.unlink(f"{path}/{name}"), [*names])
+        each(lambda name: self.unlink(f"{path}/{name}"), [*names])
         if self._store.has_directories:
             self._remove_empty(path)
 

@@ -3,18 +3,14 @@
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
+from snapreg._common.parallel import each
 from snapreg._storage import checksums
 from snapreg._storage.base import LinkPolicy
 from snapreg._storage.paths import walk
 from snapreg._storage.permissions import fsync, set_mode, where_supported
 from snapreg.errors import Unstorable
 from snapreg.v1.resources_pb2 import File
-
-T = TypeVar("T")
 
 _STAMP_BITS = 2**63 - 1
 
@@ -66,19 +62,6 @@ def describe(top: str) -> list[File]:
 
     _require_directory(top)
     return each(described, sorted(walk(top)))
-
-
-def each(function: Callable[[str], T], names: Sequence[str], threads: int = 16) -> list[T]:
-    """`map` on threads, since a disk or a store overlaps requests."""
-    if len(names) <= 2:
-        return list(map(function, names))
-    step = len(names) // 256 + 1  # handing over a small file costs as much as sealing it
-    shares = [names[start : start + step] for start in range(0, len(names), step)]
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return [item for done in pool.map(lambda s: [*map(function, s)], shares) for item in done]
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _require_directory(top: str) -> str:

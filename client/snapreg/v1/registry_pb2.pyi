@@ -552,19 +552,25 @@ class HeartbeatResponse(google.protobuf.message.Message):
 
     LOST_CLAIM_IDS_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
+    UNKNOWN_SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
     epoch: builtins.str
     """A change means that the database was restored, and recent pins may be missing."""
     @property
     def lost_claim_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of `held` that are no longer in force."""
 
+    @property
+    def unknown_snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of `pin_snapshot_ids` that are unknown or deleted. Send them again: they may come back."""
+
     def __init__(
         self,
         *,
         lost_claim_ids: collections.abc.Iterable[builtins.str] | None = ...,
         epoch: builtins.str = ...,
+        unknown_snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "lost_claim_ids", b"lost_claim_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "lost_claim_ids", b"lost_claim_ids", "unknown_snapshot_ids", b"unknown_snapshot_ids"]) -> None: ...
 
 global___HeartbeatResponse = HeartbeatResponse
 

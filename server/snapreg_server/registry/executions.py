@@ -52,9 +52,11 @@ def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatRe
                 snapshot.writer.progress.CopyFrom(progress)
                 snapshot.writer.progressed_at = tx.status.now
                 snapshots.save(tx, snapshot)
-    uses.pin_ids(tx, list(request.pin_snapshot_ids), lease.id)
+    unknown = uses.pin_ids(tx, list(request.pin_snapshot_ids), lease.id)
     lost = [held.claim_id for held in request.held if held.claim_id not in in_force]
-    return rpc.HeartbeatResponse(lost_claim_ids=lost, epoch=tx.status.epoch)
+    return rpc.HeartbeatResponse(
+        lost_claim_ids=lost, epoch=tx.status.epoch, unknown_snapshot_ids=unknown
+    )
 
 
 def release_pins(tx: Transaction, request: rpc.ReleasePinsRequest) -> rpc.ReleasePinsResponse:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import ClauseElement, bindparam, delete, select
 
 from snapreg._common import limits
 from snapreg.v1.resources_pb2 import SNAPSHOT_STATE_DELETED, Reader, Snapshot
@@ -15,7 +15,7 @@ from snapreg_server.store.tables import executions, pins, readers, snapshots, vo
 from snapreg_server.store.transaction import Transaction
 
 _PIN = InsertIfNew(pins)
-_PINNABLE = select(snapshots.c.created_at).where(
+_PINNABLE = select(snapshots.c.created_at, snapshots.c.id).where(
     among(snapshots.c.id, "ids"), snapshots.c.state != SNAPSHOT_STATE_DELETED
 )
 _UNPIN = delete(pins).where(pins.c.execution_id == bindparam("execution_id"))
@@ -49,18 +49,22 @@ def pin(tx: Transaction, snapshot: Snapshot, execution_id: str) -> None:
     tx.write(_PIN, snapshot=snapshot.created_at, execution_id=execution_id)
 
 
-def pin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> None:
-    """Skips those that are unknown or deleted."""
-    tx.write_many(_PIN, _pin_rows(tx, ids, execution_id))
+def pin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> list[str]:
+    """Skips those that are unknown or deleted, and returns them."""
+    found = _write_pins(tx, _PIN, ids, execution_id)
+    return [snapshot_id for snapshot_id in ids if snapshot_id not in found]
 
 
 def unpin_ids(tx: Transaction, ids: Sequence[str], execution_id: str) -> None:
-    tx.write_many(_UNPIN_ONE, _pin_rows(tx, ids, execution_id))
+    _write_pins(tx, _UNPIN_ONE, ids, execution_id)
 
 
-def _pin_rows(db: Session, ids: Sequence[str], execution_id: str) -> list[dict[str, object]]:
-    rows = db.all(_PINNABLE, ids=db.dialect.values(ids)) if ids else []
-    return [{"snapshot": row[0], "execution_id": execution_id} for row in rows]
+def _write_pins(
+    tx: Transaction, statement: ClauseElement, ids: Sequence[str], execution_id: str
+) -> set[str]:
+    rows = tx.all(_PINNABLE, ids=tx.dialect.values(ids)) if ids else []
+    tx.write_many(statement, [{"snapshot": row[0], "execution_id": execution_id} for row in rows])
+    return {row[1] for row in rows}
 
 
 def unpin_all(tx: Transaction, execution_id: str) -> None:

@@ -63,7 +63,7 @@ def _import_root(registry: Client, root: Root, directories: list[str]) -> list[F
             f"it has lost its marker: write a new, unique word to {MARKER}/id, and import again"
         )
         return [Finding("failed", root.uri, advice)]
-    moves.follow(registry, root, names[-1])
+    moves.follow(registry, root, names[-1], trusting=True)
     return adoption.adopt(registry, root, names, directories)
 
 

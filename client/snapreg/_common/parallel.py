@@ -1,0 +1,52 @@
+"""`map` on threads, since a disk or a store overlaps requests."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def each(
+    function: Callable[[T], R],
+    items: Sequence[T],
+    threads: int = 16,
+    progress: Callable[[int], None] | None = None,
+) -> list[R]:
+    """An error or Ctrl-C drops what has not started. `progress` runs on the calling thread.
+
+    Not on an executor, which refuses work once the main thread has ended, and so at exit.
+    """
+    results: list[Any] = [None] * len(items)
+    indexes = iter(range(len(items)))
+    errors: list[BaseException] = []
+
+    def work(report: Callable[[int], None] | None = None) -> None:
+        try:
+            for index in indexes:
+                if errors:
+                    return
+                results[index] = function(items[index])
+                if report:
+                    report(index + 1)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # no thread is to be had, so this one does more
+        for _ in range(min(threads, len(items)) - 1):
+            helper = threading.Thread(target=work, name="snapreg-files", daemon=True)
+            helper.start()
+            helpers.append(helper)
+    work(progress)
+    if not errors or isinstance(errors[0], Exception):  # Ctrl-C does not wait for a long transfer
+        try:
+            for helper in helpers:
+                helper.join()
+        except BaseException as error:
+            errors.insert(0, error)
+    if errors:
+        raise errors[0]
+    return results
