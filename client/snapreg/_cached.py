@@ -193,7 +193,9 @@ class Cached(Generic[P, R]):
         if self._function in _being_keyed.get():
             return self._name
         with self._keys() as keys:
-            return keys.of_function()
+            key = keys.of_function()
+        key.reaches_cached = True
+        return key
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By name, as functions are pickled."""

@@ -215,6 +215,54 @@ CHANGES = {
         {"data/a.txt": "«1¦2»"},
         moved=True,
     ),
+    "a file whose presence is tested": reader(
+        HIDDEN + "def make(): return Path(place()).exists()", "a", "data/«b¦a».txt"
+    ),
+    "a file whose size is taken": reader(
+        HIDDEN + "def make(): return os.path.getsize(place())", "«a¦ab»"
+    ),
+    "a computed name that pyarrow reads": reader(
+        HIDDEN + "import pyarrow.csv\ndef make(): return pyarrow.csv.read_csv(place()).to_pylist()",
+        "n\n«1¦2»\n",
+    ),
+    "a match that native code reads": reader(
+        "from tokenizers.models import WordPiece\n"
+        "def make(): return [WordPiece.read_file(p) for p in glob.glob('*.txt')]",
+        name="a.txt",
+    ),
+    "a file that a command reads": reader(
+        "import subprocess\ndef make(): return subprocess.getoutput('sort data/a.txt | uniq')"
+    ),
+    "a file read by linecache": reader(
+        HIDDEN + "import linecache\ndef make(): return linecache.getline(place(), 1)"
+    ),
+    "a file that lru_cache has loaded": reader(
+        HIDDEN + "import functools\n@functools.cache\ndef f(): return open(place()).read()\n"
+        "f()\ndef make(): return f()"
+    ),
+    "an environment variable whose name is computed": Case(
+        "import os\ndef make(): return os.environ['size'.upper()]", environment={"SIZE": "«1¦2»"}
+    ),
+    "an environment variable in expandvars": Case(
+        "import os\ndef make(): return os.path.expandvars('$SIZE')", environment={"SIZE": "«1¦2»"}
+    ),
+    "environment variables with a prefix": Case(
+        "import os\ndef make(): return [v for k, v in os.environ.items() if k.startswith('MY_')]",
+        environment={"MY_SIZE": "«1¦2»"},
+    ),
+    "a method of an unpickled object": Case(
+        "import pickle\ndef make(): return pickle.loads(b'chelpers\\nC\\n)R.').f()",
+        {"helpers.py": "class C:\n  def f(self): return «1¦2»"},
+    ),
+    "a class found by __subclasses__": Case(
+        "class B: pass\nclass C(B): N = «1¦2»\ndef make(): return B.__subclasses__()[0].N"
+    ),
+    "a function patched into a library": Case(
+        "import wave\nwave.open = lambda: «1¦2»\ndef make(): return wave.open()"
+    ),
+    "a function found by pydoc.locate": helper(
+        "def f(): return «1¦2»", "pydoc.locate('helpers.f')()", "import helpers, pydoc"
+    ),
     "a generator object": Case("rows = (n for n in [«1¦2»])\ndef make(): return [*rows] or None"),
 }
 
@@ -262,6 +310,16 @@ NO_CHANGES = {
     "an unrelated environment variable": Case(
         "import os\ndef make(): return os.getenv('SIZE')",
         environment={"SIZE": "1", "JOB_ID": "«1¦2»"},
+    ),
+    "a copy of the environment, for a command": Case(
+        "import os, subprocess\ndef make(): return subprocess.call('true', env={**os.environ})",
+        environment={"JOB_ID": "«1¦2»"},
+    ),
+    "a variable that the build sets": Case(
+        "import os\ndef make():\n  os.environ['a'.upper()] = '1'\n  return os.getenv('a'.upper())"
+    ),
+    "a report that the build writes": Case(
+        "from pathlib import Path\ndef make():\n  return Path('report.txt').write_text('a')"
     ),
     "a logger's level, and a lock": Case(
         "import logging, threading\nlog, lock = logging.getLogger('«a¦b»'), threading.Lock()\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from snapreg import Unhashable, make_key
-from snapreg._keys import contents
+from snapreg._keys import contents, files
 
 
 @pytest.fixture
@@ -107,6 +107,23 @@ def test_a_directory_counts_without_roots_caches_and_pipes(cached):
     assert make_key(Path("d")) == key
     os.mkdir("d/dogs")
     assert make_key(Path("d")) != key
+
+
+def test_a_directory_counts_without_the_memo_that_lies_in_it(tmp_path):
+    settled("a")
+    key = make_key(tmp_path)
+    key.check_inputs()
+    assert make_key(tmp_path) == key
+
+
+def test_more_files_than_are_read_at_once_all_count(monkeypatch):
+    paths = [settled(name) for name in "abc"]
+    key = make_key(paths)
+    monkeypatch.setattr(files, "_AT_ONCE", 2)
+    assert make_key(paths) == key
+    for path in paths:
+        path.write_text("other")
+        assert key != (key := make_key(paths))
 
 
 def test_a_directory_that_cannot_be_listed_is_refused(monkeypatch):

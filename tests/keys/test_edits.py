@@ -9,7 +9,10 @@ needs.package("pyarrow")
 from tests.keys.editing import Runner
 from tests.keys.edits import CHANGES, LIBRARIES, NO_CHANGES
 
-REFUSED = {"a module imported by name", "a function found in globals()", "a generator object"}
+REFUSED = {
+    *("a module imported by name", "a function found in globals()", "a generator object"),
+    "a function found by pydoc.locate",
+}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -151,14 +152,60 @@ def test_builds_side_by_side_record_their_own_reads(cached):
     assert [reads(directory) for directory in built] == [[("file", "1a")], [("file", "2a")]]
 
 
-def test_a_build_that_reuses_a_dataset_depends_on_what_that_one_read(cached):
-    inner = cached()(copy)
-    outer = cached()(lambda directory: shutil.copy(f"{inner()}/text", directory))
-    for contents in "ab":
-        secret().write_text(contents)
-        if contents == "a":
-            inner()
-        assert text(outer()) == contents
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("thread", ["own", "new", "older"])
+def test_a_build_that_gets_a_dataset_depends_on_what_that_one_read(
+    cached, monkeypatch, thread, is_built
+):
+    @cached()
+    def inner(directory):
+        found = secret().read_text() + os.getenv(secret("B").name, "") + "c" * secret("c").exists()
+        Path(directory, "text").write_text(found)
+
+    older = ThreadPoolExecutor(1)
+
+    @cached()
+    def outer(directory):
+        with ThreadPoolExecutor(1) as new:
+            pool = new if thread == "new" else older
+            shutil.copy(
+                f"{inner() if thread == 'own' else pool.submit(inner).result()}/text", directory
+            )
+
+    with older:
+        older.submit(int).result()
+        for expected in ("", "a", "ab", "abc"):
+            secret().write_text(expected[:1]), monkeypatch.setenv("B", expected[1:2])
+            if "c" in expected:
+                Path("c").touch()
+            if is_built:
+                inner()
+            assert text(outer()) == expected
+
+
+def test_a_table_that_pandas_reads_is_an_input_and_one_that_it_writes_is_not(cached):
+    pd = needs.package("pandas")
+
+    @cached()
+    def build(directory):
+        tables = [pd.read_parquet(secret(name)) for name in ("a", "pot")]
+        tables[0].to_parquet(secret("gubed"))
+        Path(directory, "text").write_text("".join(table.n[0] for table in tables))
+
+    os.mkdir("top")
+    for one, other in ("aa", "ba", "bb"):
+        pd.DataFrame({"n": [one]}).to_parquet("a"), pd.DataFrame({"n": [other]}).to_parquet("top/0")
+        assert text(build()) == one + other
+    assert build() == build()
+
+
+def test_watching_leaves_stat_and_keys_as_they_were(cached):
+    cached()(lambda directory: None)()
+    os.symlink("nowhere", "link")
+    shutil.copy2("link", "copy", follow_symlinks=False)
+    assert os.readlink("copy") == "nowhere"
+    assert pickle.loads(pickle.dumps(os.stat)) is os.stat
+    assert snapreg.make_key(os.path.expanduser.__wrapped__) == snapreg.make_key(os.path.expanduser)
 
 
 def test_content_is_not_tied_to_where_the_first_build_read_it(cached):

@@ -222,6 +222,18 @@ for number in (None, 1, 1, 2):
     assert one == again and not {*one} & {*two}
 
 
+def test_what_pandas_takes_from_its_caller_counts():
+    np = needs.package("numpy")
+
+    def keys(limit, seed):
+        np.random.seed(seed)
+        space = {"LIMIT": limit}
+        calls = ("query('n > @LIMIT')", "sample(3)", "sample(3, random_state=0)")
+        return [make_key(eval(f"lambda table: table.{call}", space)) for call in calls]
+
+    assert [a == b for a, b in zip(keys(1, 1), keys(2, 2), strict=True)] == [False, False, True]
+
+
 def test_cycles_and_shared_parts_end():
     def ring(size, last):
         nodes = [types.SimpleNamespace(value=0) for _ in range(size)]

@@ -24,6 +24,7 @@ _WORDS = {
 _KINDS = (
     *("function", "class", "module", "library", "argument", "default", "global", "variable"),
     *("attribute", "import", "environment", "file", "listing", "pattern", "seed"),
+    *("path", "size", "code", "subclasses"),
 )
 _MOST_WORDS = 6
 _FATES = {

@@ -15,6 +15,7 @@ from typing import Any
 from snapreg._keys.bytecode import Step
 from snapreg._keys.known_types import is_irrelevant, type_name
 from snapreg._keys.libraries import library_of
+from snapreg._keys.probes import ORIGINALS
 
 WHOLE = object()
 
@@ -110,7 +111,7 @@ def library_name(value: Any, name: object = None) -> tuple[str, str] | None:
                 found: Any = sys.modules.get(module)
                 for step in each.split("."):
                     found = getattr(found, "__dict__", {}).get(step)
-                if found is value:
+                if found is value or ORIGINALS.get(id(found), WHOLE) is value:
                     return module, each
     return None
 
@@ -183,7 +184,7 @@ def _is_generated(function: Any, kind: type) -> bool:
 
 def resolve(dotted_name: str) -> Any:
     """What a name such as `package.module.Class` stands for, if it is the user's."""
-    if library_of(dotted_name) is None:
+    if library_of(dotted_name.partition(":")[0]) is None:
         import pkgutil
 
         with suppress(ImportError, AttributeError, ValueError):

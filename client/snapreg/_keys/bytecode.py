@@ -5,6 +5,7 @@ Bytecode is what runs. The source file may have been edited since, and a noteboo
 
 import dis
 import functools
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ _USES_A_KEY = {
     *("COMPARE_OP", "BUILD_CONST_KEY_MAP", "IMPORT_NAME"),
 }
 _WRITING = ("w", "wb", "wt", "a", "ab", "at")
+_TAKES_AN_OUTPUT = {"to_csv", "to_json", "to_parquet", "to_pickle", "savefig", "savetxt"}
 _DIVISION = {("BINARY_TRUE_DIVIDE", ""), ("BINARY_OP", "/")}
 # Python 3.13 fuses two instructions if they are on one line.
 _FUSED = {
@@ -83,6 +85,10 @@ class _Instruction(NamedTuple):
 def summarize(code: CodeType) -> Summary:
     summary = Summary()
     summary.logic = _read(code, summary)
+    if summary.attributes & {"query", "eval"}:  # pandas takes "@limit" from its caller's variables
+        for name in sorted(re.findall(r"@(\w+)", " ".join(summary.texts))):
+            summary.globals[name].add(())
+            summary.locals[name].add(())
     return summary
 
 
@@ -139,7 +145,16 @@ def _instructions(bytecode: dis.Bytecode) -> list[_Instruction]:
 
 
 def _may_be_read(steps: list[_Instruction], index: int) -> bool:
-    """Not the constant of `row["data"]`, nor that of `open("log", "w")`."""
+    """Not the constant of `row["data"]`, nor one that is written, as in `open("log", "w")`."""
+    if steps[index - 1].name in _ATTRIBUTE and steps[index - 1].value in _TAKES_AN_OUTPUT:
+        return False
+    after = steps[index + 1 : index + 3]  # as in `Path("log").write_text`
+    if (
+        after[1:]
+        and after[1].name in _ATTRIBUTE
+        and after[1].value in ("write_text", "write_bytes")
+    ):
+        return False
     return not any(
         step.name in _USES_A_KEY or (step.name == "LOAD_CONST" and step.value in _WRITING)
         for step in steps[index + 1 : index + 2]

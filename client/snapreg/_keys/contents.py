@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from typing import NamedTuple
 
 import xxhash
@@ -52,23 +53,25 @@ def outwait(times: Iterable[int]) -> None:
     time.sleep(max(0, max(waits, default=0)))
 
 
-def digest_files(files: Mapping[str, Signature], shared: str | None) -> dict[str, str]:
+def digest_files(
+    files: Mapping[str, Signature], shared: str | None, progress: "Progress | None" = None
+) -> dict[str, str]:
     """By absolute path. `shared` is a directory for a memo that other machines use too."""
     by_shard: dict[int, list[str]] = defaultdict(list)
-    for path in files:
-        by_shard[zlib.crc32(os.fsencode(path.rpartition("/")[0])) % _SHARDS].append(path)
+    for parent, together in groupby(files, lambda path: path.rpartition("/")[0]):
+        by_shard[zlib.crc32(os.fsencode(parent)) % _SHARDS] += together
     directories = [shared] if shared else []
     with suppress(OSError):
         directories[:0] = [str(cache_directory("contents"))] if files else []
     digests: dict[str, str] = {}
-    progress = _Progress(len(files), digests)
+    progress = progress or Progress()
     for shard, paths in sorted(by_shard.items()):
         memos = [_memo(f"{directory}/{shard:02x}") for directory in directories]
         if not (paths := _recall(memos, paths, files, digests)):
             continue
-        with _one_reader(memos, sum(files[path].size for path in paths)):
+        with _one_reader(memos, sum(files[path].size for path in paths)) as has_waited:
             learnt = {}
-            for path in _recall(memos, paths, files, digests):
+            for path in _recall(memos, paths, files, digests) if has_waited else paths:
                 digests[path], is_settled = _read(path, files[path], progress)
                 if is_settled:
                     learnt[_name(path)] = _entry(files[path], digests[path])
@@ -89,49 +92,54 @@ def _recall(
             break
         entries, unknown = memo.entries(), []
         for path in paths:
-            entry = entries.get(_name(path), "")
-            if entry and entry == _entry(files[path], entry[:32]):
-                digests[path] = entry[:32]
+            entry = entries.get(_name(path), b"")
+            if entry and entry == _entry(files[path], digest := entry[:32].decode("latin-1")):
+                digests[path] = digest
             else:
                 unknown.append(path)
         paths = unknown
     return paths
 
 
-def _name(path: str) -> str:
-    return xxhash.xxh3_64_hexdigest(os.fsencode(path))
+def _name(path: str) -> bytes:
+    return b"%016x" % xxhash.xxh3_64_intdigest(path.encode(errors="surrogatepass"))
 
 
-def _entry(signature: Signature, digest: str) -> str:
+def _entry(signature: Signature, digest: str) -> bytes:
     """It checks itself, so a line that two writers have mangled matches no file."""
-    return digest + xxhash.xxh3_64_hexdigest(f"{signature[:]}{digest}".encode())
+    text = digest.encode("latin-1")
+    return b"%b%016x" % (text, xxhash.xxh3_64_intdigest(b"%x %x %x %x %b" % (*signature, text)))
 
 
-def _read(path: str, signature: Signature, progress: "_Progress") -> tuple[str, bool]:
+def _read(path: str, signature: Signature, progress: "Progress") -> tuple[str, bool]:
     """A file's digest, and whether any later write is sure to change its signature."""
     is_old = time.time_ns() - signature.ctime > tick(signature.ctime) * 1e9
     digest = xxhash.xxh3_128()
     try:
-        with open(path, "rb", buffering=0) as file:
-            while chunk := file.read(min(signature.size + 4096, 1 << 20)):
-                digest.update(chunk)
-                progress.add(path, len(chunk))
-            return digest.hexdigest(), is_old and Signature.of(os.fstat(file.fileno())) == signature
+        file = os.open(path, os.O_RDONLY)  # quicker than a file object, for small files
     except PermissionError:  # then the job cannot read it either
         return UNREADABLE, False
+    try:
+        progress.files += 1
+        while chunk := os.read(file, min(signature.size + 4096, 1 << 20)):
+            digest.update(chunk)
+            progress.add(path, len(chunk))
+        return digest.hexdigest(), is_old and Signature.of(os.fstat(file)) == signature
+    finally:
+        os.close(file)
 
 
 @contextmanager
-def _one_reader(memos: Sequence["_Memo"], size: int) -> Iterator[None]:
+def _one_reader(memos: Sequence["_Memo"], size: int) -> Iterator[bool]:
     with ExitStack() as stack:
-        if memos and size >= _LOCK_BYTES:
+        if is_large := bool(memos) and size >= _LOCK_BYTES:
             from filelock import FileLock
 
             with suppress(OSError, NotImplementedError):  # a time-out is an OSError
                 name = f"{memos[-1].path}.lock"
                 _append(name, ())
                 stack.enter_context(FileLock(name, timeout=size / _SLOWEST_DISK))
-        yield
+        yield is_large
 
 
 class _Memo:
@@ -139,35 +147,34 @@ class _Memo:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._entries: dict[str, str] = {}
+        self._entries: dict[bytes, bytes] = {}
         self._inode = self._offset = 0
 
-    def entries(self) -> dict[str, str]:
+    def entries(self) -> dict[bytes, bytes]:
         with suppress(OSError), open(self.path, "rb") as file:
             if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
                 self._inode, self._offset = inode, 0
             file.seek(self._offset)
             for line in file:
-                self._entries[line[:16].decode("latin-1")] = line[16:-1].decode("latin-1")
+                self._entries[line[:16]] = line[16:-1]
             self._offset = file.tell()
         return self._entries
 
-    def add(self, learnt: dict[str, str]) -> None:
+    def add(self, learnt: dict[bytes, bytes]) -> None:
         if not learnt:
             return
-        self._entries.update(learnt)
         with suppress(OSError):
             if self._offset // 65 < 1000 + 2 * min(len(self._entries), _SHARD_ENTRIES):
                 _append(self.path, learnt.items())
             else:
                 draft = f"{self.path}.{secrets.token_hex(8)}"
-                _append(draft, list(self._entries.items())[-_SHARD_ENTRIES:])
+                _append(draft, list((self._entries | learnt).items())[-_SHARD_ENTRIES:])
                 os.replace(draft, self.path)
 
 
-def _append(path: str, entries: Iterable[tuple[str, str]]) -> None:
+def _append(path: str, entries: Iterable[tuple[bytes, bytes]]) -> None:
     with open(path, "ab") as file:
-        file.write("".join(f"{name}{entry}\n" for name, entry in entries).encode("latin-1"))
+        file.write(b"".join(b"%b%b\n" % entry for entry in entries))
         with suppress(PermissionError):  # whoever may write to the directory may add to it
             os.fchmod(file.fileno(), os.stat(os.path.dirname(path)).st_mode & 0o666)
 
@@ -179,9 +186,9 @@ def _memo(path: str) -> _Memo:
     return _memos.get(path) or _memos.setdefault(path, _Memo(path))
 
 
-class _Progress:
-    def __init__(self, total: int, done: Mapping[str, str]) -> None:
-        self._total, self._done, self._bytes = total, done, 0
+class Progress:
+    def __init__(self) -> None:
+        self.files = self._bytes = 0
         self._due = time.monotonic() + _REPORT_SECONDS
 
     def add(self, path: str, size: int) -> None:
@@ -189,10 +196,9 @@ class _Progress:
         if (now := time.monotonic()) >= self._due:
             self._due = now + 6 * _REPORT_SECONDS
             log.warning(
-                "Reading inputs once, to know them by content: %s of %s files, %.1f GB, now %r. "
+                "Reading inputs once, to know them by content: %s files, %.1f GB, now %r. "
                 "If this does not decide the data, put its variable or Path in ignore=.",
-                f"{len(self._done):,}",
-                f"{self._total:,}",
+                f"{self.files:,}",
                 self._bytes / 1e9,
                 path,
             )

@@ -1,16 +1,18 @@
 """Input files as they were at one moment."""
 
+import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from snapreg._keys.contents import Signature, digest_files
-from snapreg._keys.digests import digest_json
+from snapreg._keys.contents import Progress, Signature, digest_files
 from snapreg._keys.sources import LISTED, Source
 from snapreg.errors import InputsChanged, Unhashable
 
 # Tells a build that asks for another dataset what that one is made from.
 READ_EVENT = "snapreg.read"
+_AT_ONCE = 10_000  # files; only their stamps outlast their turn
 
 
 class Stamp(NamedTuple):
@@ -29,14 +31,11 @@ class InputFiles:
         self.directories: set[str] = set()
         self.snapshots: dict[str, str] = {}
         self._stamps = self._scan()
+        self._digests = [_digest(stamps) for stamps in self._stamps if stamps]
 
     def digests(self) -> list[str]:
         """One for each source that has files."""
-        return [
-            digest_json(sorted((name, stamp.digest) for name, stamp in stamps.items()))
-            for stamps in self._stamps
-            if stamps
-        ]
+        return self._digests
 
     def __len__(self) -> int:
         return sum(map(len, self._stamps))
@@ -62,30 +61,34 @@ class InputFiles:
                     raise changed(location, change)
 
     def _scan(self) -> list[Stamps]:
+        progress = Progress()
         try:
-            found = [list(source.scan()) for source in self._sources]
-            unread = {
-                location: state
-                for files in found
-                for _, location, state, _ in files
-                if isinstance(state, Signature)
-            }
-            sys.audit(READ_EVENT, unread)
-            digests = digest_files(unread, self._memo)
+            return [dict(self._stamps_of(source, progress)) for source in self._sources]
         except OSError as error:
             raise Unhashable(f"Cannot examine an input: {error}") from error
-        self.directories |= {f.location for files in found for f in files if f.state is LISTED}
-        self.snapshots |= {f.held.top: f.held.id for files in found for f in files if f.held}
-        return [
-            {
-                name: Stamp(location, state, 0)
-                if isinstance(state, str)
-                else Stamp(location, digests[location], state.mtime)
-                for name, location, state, _ in files
-                if state is not LISTED
-            }
-            for files in found
-        ]
+
+    def _stamps_of(self, source: Source, progress: Progress) -> Iterator[tuple[str, Stamp]]:
+        remaining = iter(source.scan())
+        while found := list(islice(remaining, _AT_ONCE)):
+            unread = {place: state for _, place, state, _ in found if isinstance(state, Signature)}
+            sys.audit(READ_EVENT, "file", unread)
+            digests = digest_files(unread, self._memo, progress)
+            for name, location, state, held in found:
+                if held:
+                    self.snapshots[held.top] = held.id
+                if state is LISTED:
+                    self.directories.add(location)
+                elif isinstance(state, str):
+                    yield name, Stamp(location, state, 0)
+                else:
+                    yield name, Stamp(location, digests[location], state.mtime)
+
+
+def _digest(stamps: Stamps) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(stamps):
+        digest.update(f"{name}\0{stamps[name].digest}\0".encode(errors="surrogatepass"))
+    return digest.hexdigest()
 
 
 def changed(location: str, change: str) -> InputsChanged:

@@ -47,24 +47,31 @@ def _torch() -> object:
     return torch.get_rng_state() if torch and torch.initial_seed() < 2**32 else None
 
 
+_UNLESS_GIVEN_A_SEED = r"pandas\.sample|sklearn\..*\.(train_test_split|shuffle|resample)"
 # For each generator: the functions that draw from it, those that seed it, and its state.
 _GENERATORS = {
     "random": (r"random\.[a-z]\w*", r"random\.seed", _python),
     "numpy.random": (
-        r"numpy\.random\.(mtrand\.)?(?!default_rng)[a-z]\w*",
+        r"numpy\.random\.(mtrand\.)?(?!default_rng)[a-z]\w*"
+        f"|{_UNLESS_GIVEN_A_SEED}",
         r"numpy\..*\.seed",
         _numpy,
     ),
     "torch.random": (
-        r"torch\.(rand\w*|bernoulli|multinomial|normal|poisson)|torchvision\..*Random.*",
+        r"torch\.(rand\w*|bernoulli|multinomial|normal|poisson|.*\.random_split)"
+        r"|torchvision\..*Random.*",
         r"torch\.(random\.)?manual_seed",
         _torch,
     ),
 }
 
 
-def seeded_states(used: Collection[str]) -> dict[str, object]:
-    """The states that decide the draws of code that uses these names of libraries."""
+def seeded_states(used: Collection[str], passes_seed: bool) -> dict[str, object]:
+    """The states that decide the draws of code that uses these names of libraries.
+
+    `passes_seed` if it has a `random_state=` argument.
+    """
+    used = [name for name in used if not (passes_seed and re.fullmatch(_UNLESS_GIVEN_A_SEED, name))]
 
     def uses(pattern: str) -> bool:
         return any(re.fullmatch(pattern, name) for name in used)

@@ -26,6 +26,7 @@ class Key(str):
 
     ingredients: dict[str, str]
     has_code: bool  # and so a build's reads are recorded
+    reaches_cached: bool  # its code may call a cached function
     ignore: frozenset[str]
     snapshots: dict[str, str]  # the ids of those among its inputs, by where their files are
     _files: list[InputFiles]
@@ -68,6 +69,7 @@ class Key(str):
         key = cls(text)
         key.ingredients = {}
         key.has_code = any(other.has_code for other in within)
+        key.reaches_cached = any(other.reaches_cached for other in within)
         key.ignore = frozenset(name for other in within for name in other.ignore)
         key.snapshots = dict(item for other in within for item in other.snapshots.items())
         key._files = list({id(f): f for other in within for f in other._files}.values())
@@ -94,7 +96,7 @@ class Key(str):
         def covers(kind: str, location: str) -> bool:
             if f"{location}/".startswith(tops):
                 return True
-            if kind == "file":
+            if kind in ("file", "path", "size"):
                 return location in held
             return re.split(r"/[^/]*[*?\[]", location, maxsplit=1)[0] in listed
 

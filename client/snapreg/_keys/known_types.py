@@ -6,9 +6,11 @@ They are listed by name, so that snapreg imports none of their libraries.
 import dataclasses
 import io
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from snapreg._keys.bytecode import summarize
 from snapreg._keys.digests import digest_bytes
 from snapreg._keys.sources import Content
 
@@ -28,6 +30,7 @@ _TOKENIZER_NOTES = {
     *("deprecation_warnings", "cache", "verbose", "tokens_trie", "name_or_path"),
     *("init_kwargs", "init_inputs", "vocab_file", "merges_file", "_tokenizer"),
 }
+_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def type_name(kind: type) -> str:
@@ -112,6 +115,21 @@ def _field(field: "dataclasses.Field[Any]") -> object:
     return field.init, field.compare, field.metadata, defaults
 
 
+def _memoized(function: Any) -> object:
+    if code := getattr(function.__wrapped__, "__code__", None):
+        summary = summarize(code)
+        names = {*summary.globals, *summary.attributes}
+        if any(name.startswith(("open", "read", "load")) for name in names):
+            _loaders.add(function)
+    return function.__wrapped__
+
+
+def forget_loaded_files() -> None:
+    """Empties each `lru_cache` of files that a key reached, so a build is seen to read them."""
+    for function in list(_loaders):
+        function.cache_clear()
+
+
 def _unseen(value: object) -> object:
     raise TypeError("its saved form leaves out part of its state")
 
@@ -139,7 +157,7 @@ _EXACTLY: dict[str, Callable[[Any], object]] = {
     "absl.flags._flagvalues.FlagHolder": lambda flag: flag.value,
     "dataclasses.Field": _field,
     "functools.cached_property": lambda attribute: attribute.func,
-    "functools._lru_cache_wrapper": lambda function: function.__wrapped__,
+    "functools._lru_cache_wrapper": _memoized,
     "tokenizers.Tokenizer": _raw_tokenizer,
     "datasets.arrow_dataset.Dataset": _dataset,
     "datasets.table.InMemoryTable": lambda table: table.table,

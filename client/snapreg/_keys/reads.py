@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -18,8 +18,11 @@ from snapreg._keys.contents import Signature, digest_files
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import READ_EVENT, changed
 from snapreg._keys.keys import Key
+from snapreg._keys.known_types import forget_loaded_files
+from snapreg._keys.log import Event, Log, Made
+from snapreg._keys.looking import LOOKS, NOT_PATHS, signature_of, variable
 from snapreg._keys.sources import is_ignored
-from snapreg._keys.watching import Event, Log, Made, matches_of, names_in, signature_of, watching
+from snapreg._keys.watching import watching
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
 
@@ -27,11 +30,12 @@ log = logging.getLogger("snapreg")
 
 _ABSENT = "absent"
 _NAMED_READS = 20
+_OF_NAMES = ("listing", "pattern")
 
 
 class Read(NamedTuple):
-    kind: str  # "file", "listing" or "pattern"
-    path: str
+    kind: str  # one in LOOKS
+    path: str  # or a name, for NOT_PATHS
     # An absolute path may have been made from the working or home directory. This is the same
     # place as another job would make it.
     alias: str
@@ -49,6 +53,7 @@ class Recording:
         self._events: list[Event] = []
         self._made = Made(directory)
         self._working_directory = os.getcwd()
+        self._environment = dict(os.environ)  # the build may set variables itself
         self._started = time.time_ns() - 2 * 10**7  # a file's time may lag by a tick
 
     @contextmanager
@@ -56,7 +61,8 @@ class Recording:
         if not self._key.has_code:  # then it is the caller's word for all that decides the data
             yield
             return
-        with closing(Log(self._directory)) as noted:
+        forget_loaded_files()
+        with closing(Log(self._key, self._directory)) as noted:
             with watching(noted):
                 yield
             self._events = noted.events()
@@ -79,7 +85,7 @@ class Recording:
                     raise changed(event.location, "modified" if now else "removed")
                 if now:
                     files[event.location] = now
-        sys.audit(READ_EVENT, files)
+        _pass_on((event.kind, event.location) for event in events)
         digests = digest_files(files, self._memo)
         return [
             Read(event.kind, event.path, self._alias(event.path), self._digest(event, digests))
@@ -111,37 +117,56 @@ class Recording:
             self._made.add(event)
             if event.kind == "snapshot":
                 self.inputs.append(event.seen)
-            elif event.kind in ("file", "listing", "pattern") and event.location not in self._made:
+            elif event.kind in NOT_PATHS:
+                if event.path not in self._key.ignore:
+                    read.setdefault((event.kind, event.location), event)
+            elif event.kind in LOOKS and event.location not in self._made:
+                if event.kind == "possible file":
+                    if not event.seen or signature_of(event.location) != tuple(event.seen):
+                        continue  # it was named to be written
+                    event = event._replace(kind="file")
                 # A snapshot never changes, and invalidating one retires all that was made from it.
                 if held := holding(event.location):
                     self.inputs.append(held.id)
                 else:
                     read.setdefault((event.kind, event.location), event)
         covered = self._key.coverage()
+
+        def is_read(location: str) -> bool:
+            return bool((event := read.get(("file", location))) and event.seen)
+
         return [
             event
             for event in read.values()
             if not is_ignored(event.location, self._key.ignore)
             and not covered(event.kind, event.location)
             and not self._is_temporary(event)
+            # A file's contents say that it is there, and how large.
+            and not (event.kind in ("path", "size") and event.seen and is_read(event.location))
         ]
 
     def _is_temporary(self, event: Event) -> bool:
         if event.seen is None:  # it looked for what it then made
             return event.location in self._made
         # Native code or another program may have made it, unseen.
+        if event.kind in ("path", "size"):
+            return not os.path.exists(event.location)
         is_new = event.kind == "file" and event.seen[3] >= self._started
         return is_new and not os.path.exists(event.location)
 
     def _digest(self, event: Event, files: dict[str, str]) -> str:
         if event.kind == "file":
             return files.get(event.location, _ABSENT)
+        if event.kind == "environment":
+            return variable(event.path, self._environment) or _ABSENT
+        if event.kind not in _OF_NAMES:
+            return _digest_seen(event.kind, event.location, event.seen)
         base = event.location if event.kind == "listing" else ""
         then, now = (
             names and [name for name in names if os.path.join(base, name) not in self._made]
-            for names in (event.seen, _look(event.kind, event.location))
+            for names in (event.seen, LOOKS[event.kind](event.location))
         )
-        return _digest_names(event.kind, event.location, then) if then == now else "unsettled"
+        return _digest_seen(event.kind, event.location, then) if then == now else "unsettled"
 
     def _alias(self, path: str) -> str:
         for name, place in ((".", self._working_directory), ("~", os.path.expanduser("~"))):
@@ -152,7 +177,8 @@ class Recording:
 
 def further_key(key: Key, reads: Sequence[Read], memo: str | None) -> Key | None:
     """None if all is as a build of `key` found it. Else the key to ask for instead."""
-    present = _present([(read.kind, absolute(read.path)) for read in reads], memo)
+    places = [(r.kind, r.path if r.kind in NOT_PATHS else absolute(r.path)) for r in reads]
+    present = _present(places, memo)
     aliased = [read for read in reads if read.alias]
     places = [(read.kind, absolute(os.path.expanduser(read.alias))) for read in aliased]
     elsewhere = dict(zip(aliased, _present(places, memo), strict=True))
@@ -180,21 +206,25 @@ def decode(data: bytes) -> list[Read]:
 
 def _present(places: list[tuple[str, str]], memo: str | None) -> list[str]:
     signatures = {place: signature_of(place) for kind, place in places if kind == "file"}
-    sys.audit(READ_EVENT, signatures)
+    _pass_on(places)
     files = digest_files({place: found for place, found in signatures.items() if found}, memo)
     return [
         files.get(place, _ABSENT)
         if kind == "file"
-        else _digest_names(kind, place, _look(kind, place))
+        else _digest_seen(kind, place, LOOKS[kind](place))
         for kind, place in places
     ]
 
 
-def _look(kind: str, location: str) -> list[str] | None:
-    return names_in(location) if kind == "listing" else matches_of(location)
+def _pass_on(places: Iterable[tuple[str, str]]) -> None:
+    """To the build, if any, that asked for this dataset."""
+    for kind, place in places:
+        sys.audit(READ_EVENT, kind, (place,))
 
 
-def _digest_names(kind: str, location: str, names: list[str] | None) -> str:
+def _digest_seen(kind: str, location: str, names: list[str] | str | None) -> str:
+    if isinstance(names, str):
+        return names if kind in NOT_PATHS else digest_json(names)
     if names is None or (kind == "pattern" and not names):
         return _ABSENT
     if kind == "pattern":  # without the directories that every match lies in

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from snapreg._keys.contents import Signature, outwait
 from snapreg._keys.digests import digest_bytes
+from snapreg._storage.cache import cache_directory
 from snapreg._storage.paths import StrPath, absolute, is_remote, local_path
 from snapreg._storage.roots import MARKER
 from snapreg._storage.sealed import Held, holding
@@ -109,13 +110,21 @@ def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -
             names, within = os.listdir(location), above | {identity}
             if MARKER in names or (not strict and "pyvenv.cfg" in names):
                 continue
+            if "contents" in names and _is_cache(location):  # making a key writes there
+                continue
             # An empty one may stand for a class with no examples.
             yield Found(name, location, "empty directory" if above and not names else LISTED)
-            pending += [
-                (f"{name}/{each}", f"{location}/{each}", within)
-                for each in names
-                if each != "__pycache__" and (strict or each != ".git")
-            ]
+            for each in names:
+                if each != "__pycache__" and (strict or each != ".git"):
+                    inner = f"{location}/{each}"  # one string for both, where they are equal
+                    pending.append((inner if name == location else f"{name}/{each}", inner, within))
+
+
+def _is_cache(location: str) -> bool:
+    try:
+        return cache_directory().samefile(location)
+    except OSError:
+        return False
 
 
 def scan_pattern(
@@ -183,7 +192,7 @@ class Mentioned:
     def scan(self) -> Iterator[Found]:
         for name, (path, where) in self.paths.items():
             try:
-                yield from list(self._scan(name, path))
+                yield from self._scan(name, path)
             except (OSError, Unhashable) as error:
                 if not self.vouched:
                     raise Unhashable(

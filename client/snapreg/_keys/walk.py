@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -21,7 +22,10 @@ from snapreg.errors import Unhashable
 
 # With these, code reaches other code by a name that is only known once it runs.
 _DYNAMIC_BUILTINS = {"eval", "exec", "globals", "__import__"}
-_DYNAMIC = {"importlib.import_module", "sys.modules", "runpy.run_path", "runpy.run_module"}
+_DYNAMIC = {
+    *("importlib.import_module", "sys.modules", "runpy.run_path", "runpy.run_module"),
+    *("pydoc.locate", "pkgutil.resolve_name"),
+}
 _ENVIRONMENT = {"os.environ", "os.getenv"}
 _ARGUMENT_PARSERS = {"parse_args", "parse_known_args"}
 _SPELLINGS = {".": ".{}", "[": "[{!r}]", "/": " / {!r}"}
@@ -40,6 +44,8 @@ class Walk(Speller):
         self.ingredients: dict[str, str] = {}
         self.has_code = False
         self._reads_environment = False
+        self._lists_subclasses = False
+        self._passes_seed = False
         self._library_names: set[str] = set()
         self._labels: dict[tuple[int, str], tuple[object, str]] = {}
         self._taken: dict[str, int] = {}
@@ -69,7 +75,9 @@ class Walk(Speller):
                 self.trail = self._way
                 follow(code, label)
             self.trail = self._way = ""
-            for name, state in seeded_states(self._library_names).items():
+            if self._lists_subclasses:
+                self._subclasses()
+            for name, state in seeded_states(self._library_names, self._passes_seed).items():
                 self._variable("seed", name, name, state)
             names = self.environment_names if self._reads_environment else set()
             new = sorted(name for name in names if f"environment {name}" not in self.ingredients)
@@ -78,6 +86,11 @@ class Walk(Speller):
             for name in new:
                 value = None if name in self.ignore else os.environ.get(name)
                 self._put(f"environment {name}", self.spell(value, name))
+
+    def _subclasses(self) -> None:
+        for kind, label in list(self._labels.values()):
+            if isinstance(kind, type):
+                self._variable("subclasses", label, label, type.__subclasses__(kind))
 
     def refer(self, code: Any) -> str:
         follow: Callable[[Any, str], None]
@@ -200,6 +213,12 @@ class Walk(Speller):
         """What code takes from imports, from files and from the process."""
         self.note_texts(sorted(summary.possible_paths), "a string in its code")
         self.environment_names |= summary.texts & self._environment
+        prefixes = tuple(text for text in summary.texts if re.fullmatch(r"[A-Z]\w*_", text))
+        self.environment_names |= {name for name in self._environment if name.startswith(prefixes)}
+        self._lists_subclasses |= "__subclasses__" in summary.attributes
+        self._passes_seed |= "random_state" in summary.texts
+        if "sample" in summary.attributes and "random" not in summary.globals:
+            self._library_names.add("pandas.sample")
         for statement in summary.imports:
             self._import(statement, summary, space, label)
         if summary.attributes & _ARGUMENT_PARSERS:
@@ -233,6 +252,9 @@ class Walk(Speller):
         self._is_library(name)
         self._check_static(name, name)
         self._reads_environment |= name in _ENVIRONMENT
+        patch = getattr(sys.modules.get(module), "__dict__", {}).get(chain[0][1]) if chain else None
+        if isinstance(patch, FunctionType) and not library_of(patch.__globals__.get("__name__")):
+            self._variable("variable", name, name, patch)  # the user's, put into the library
         if name == "sys.argv":
             self._variable("variable", name, name, sys.argv[1:])
 

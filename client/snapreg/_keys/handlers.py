@@ -1,0 +1,190 @@
+"""What each of Python's audit events says that a build has read or made.
+
+A handler takes the log, the module that made the call, the standard functions that it went
+through, and the event's arguments.
+"""
+
+import functools
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from snapreg._keys.files import READ_EVENT
+from snapreg._keys.libraries import library_of
+from snapreg._keys.log import Log
+from snapreg._keys.looking import matches_of, signature_of
+
+_PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
+_WORD = re.compile(r"""[^\s'"<>|;&=]+""")
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    return bool(module) and library_of(module) is None
+
+
+def _called(helpers: list[str]) -> str:
+    """The standard function that the caller itself called, if it went through any."""
+    return helpers[-1].rpartition(".")[2] if helpers else ""
+
+
+def _is_import(caller: str) -> bool:
+    return caller.startswith(
+        ("importlib._", "_frozen_", "importlib.metadata", "importlib_metadata")
+    )
+
+
+def _is_source(path: str) -> bool:
+    """Warnings and tracebacks read these through linecache, but a build may read data with it."""
+    main = getattr(sys.modules.get("__main__"), "__file__", None)
+    return path == main or path.endswith((".py", ".pyx", ".pxi"))
+
+
+def _on_open(log: Log, caller: str, helpers: list[str], path: Any, _: Any, flags: int) -> None:
+    if isinstance(path, int) or any("rmtree" in h for h in helpers):
+        return
+    path, access = os.fsdecode(path), flags & os.O_ACCMODE
+    if os.path.isdir(path) or (caller == "linecache" and _is_source(path)):
+        return
+    if _is_import(caller):  # of a module that the key did not reach
+        if access != os.O_RDONLY or "-info/" in path:
+            return
+        path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
+    if flags & os.O_TRUNC or (flags & os.O_CREAT and not os.path.exists(path)):
+        log.note("made file", path)
+    elif access == os.O_WRONLY:
+        log.note("appended", path)
+    elif access == os.O_RDONLY or os.path.getsize(path):  # an empty one is a lock
+        log.note("file", path)
+
+
+def _on_listing(log: Log, caller: str, helpers: list[str], path: Any) -> None:
+    if isinstance(path, int) or _is_import(caller) or any("glob" in h for h in helpers):
+        return
+    log.note("listing", os.fsdecode("." if path is None else path))
+
+
+def _on_glob(
+    log: Log, caller: str, _: list[str], pattern: Any, __: Any, root: Any, fd: Any
+) -> None:
+    _note_pattern(log, os.fsdecode(root or ""), os.fsdecode(pattern), _is_users(caller))
+
+
+def _on_path_glob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
+    _note_pattern(log, str(path), str(pattern), _is_users(caller))
+
+
+def _on_path_rglob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
+    _note_pattern(log, str(path), f"**/{pattern}", _is_users(caller))
+
+
+def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> None:
+    """`with_files` if its matches may go on to native code."""
+    import glob
+
+    pattern = os.path.join(glob.escape(directory), pattern)
+    log.note("pattern", pattern)
+    for match in matches_of(pattern) if with_files else ():
+        log.note("possible file", match)
+
+
+def _on_stat(log: Log, caller: str, helpers: list[str], path: Any) -> None:
+    if _is_users(caller):  # a library also looks at its locks, logs and caches
+        if _called(helpers) in _PRESENCE:
+            log.note("path", os.fsdecode(path))
+        elif _called(helpers) in ("", "stat", "getsize"):
+            log.note("size", os.fsdecode(path))
+
+
+def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
+    reads_tables = caller.startswith(("pyarrow.", "pandas.io."))
+    if helpers or not (reads_tables or _is_users(caller)):
+        return
+    path = os.path.expanduser(os.fsdecode(path))
+    if not os.path.isdir(path):
+        log.note("possible file", path)
+    elif reads_tables:
+        _note_pattern(log, path, "**", with_files=True)
+
+
+def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
+    if _called(helpers) in ("", "get", "getenv", "__contains__", "expandvars") and _is_users(
+        caller
+    ):
+        log.note("environment", os.fsdecode(name))
+
+
+def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: Any = None) -> None:
+    if not _is_users(caller):
+        return
+    given = [command] if isinstance(command, str | bytes | os.PathLike) else command
+    texts = list(map(os.fsdecode, given))
+    for word in {*texts, *_WORD.findall(" ".join(texts))}:
+        path = os.path.join(os.fsdecode(directory or ""), word)
+        if os.path.isfile(path) and not (os.path.isabs(word) and os.access(path, os.X_OK)):
+            log.note("possible file", path)
+
+
+def _on_unpickling(log: Log, _: str, __: list[str], module: str, name: str) -> None:
+    """A pickle holds only the name of a class, whose methods may have been edited."""
+    known = log.key.ingredients
+    if _is_users(module) and not (f"class {module}.{name}" in known or f"function {name}" in known):
+        log.note("code", f"{module}:{name}")
+
+
+def _on_mkdir(log: Log, _: str, __: list[str], path: Any, *___: Any) -> None:
+    if not os.path.lexists(path):
+        log.note("made directory", os.fsdecode(path))
+
+
+def _on_rename(log: Log, _: str, __: list[str], source: Any, target: Any, *___: Any) -> None:
+    kind = "made directory" if os.path.isdir(source) else "made file"
+    log.note(kind, os.fsdecode(target))
+
+
+def _on_link(log: Log, _: str, __: list[str], source: Any, *___: Any) -> None:
+    if os.path.isfile(source):
+        log.note("file", os.fsdecode(source))
+
+
+def _on_database(log: Log, _: str, __: list[str], name: Any) -> None:
+    path = os.fsdecode(name)
+    path = path[5:].partition("?")[0] if path.startswith("file:") else path
+    if os.path.isfile(path):
+        log.note("file", path)
+        if signature_of(f"{path}-wal"):
+            log.note("file", f"{path}-wal")
+    elif path not in ("", ":memory:"):
+        log.note("made file", path)
+
+
+def _on_inputs(log: Log, _: str, __: list[str], kind: str, locations: Any) -> None:
+    for location in locations:
+        log.note(kind, location)
+
+
+HANDLERS: dict[str, Callable[..., None]] = {
+    "open": _on_open,
+    "os.listdir": _on_listing,
+    "os.scandir": _on_listing,
+    "glob.glob/2": _on_glob,
+    "pathlib.Path.glob": _on_path_glob,
+    "pathlib.Path.rglob": _on_path_rglob,
+    "os.stat": _on_stat,
+    "os.path.expanduser": _on_expansion,
+    "os.environ": _on_variable,
+    "os.system": _on_command,
+    "subprocess.Popen": lambda log, caller, helpers, _, command, directory, __: _on_command(
+        log, caller, helpers, command, directory
+    ),
+    "pickle.find_class": _on_unpickling,
+    "os.mkdir": _on_mkdir,
+    "os.rename": _on_rename,
+    "os.link": _on_link,
+    "os.symlink": _on_link,
+    "sqlite3.connect": _on_database,
+    READ_EVENT: _on_inputs,
+}

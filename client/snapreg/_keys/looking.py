@@ -1,0 +1,71 @@
+"""Looks at the present state of something that a build read."""
+
+import os
+import stat
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from snapreg._keys.anatomy import resolve
+from snapreg._keys.contents import Signature
+from snapreg._keys.digests import digest_json
+from snapreg._keys.walk import Walk
+
+
+def names_in(location: str) -> list[str] | None:
+    try:
+        return sorted(name for name in os.listdir(location) if name != "__pycache__")
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+
+
+def matches_of(pattern: str) -> list[str]:
+    import glob
+
+    # pathlib matches hidden names too.
+    hidden = {"include_hidden": True} if sys.version_info >= (3, 11) else {}
+    found = glob.glob(pattern, recursive=True, **hidden)  # type: ignore[arg-type]
+    return sorted(path for path in found if "__pycache__" not in path)
+
+
+def signature_of(location: str) -> Signature | None:
+    """None unless it is a regular file."""
+    try:
+        info = os.stat(location)
+    except OSError:
+        return None
+    return Signature.of(info) if stat.S_ISREG(info.st_mode) else None
+
+
+def _presence(location: str) -> str | None:
+    return "directory" if os.path.isdir(location) else "file" if os.path.exists(location) else None
+
+
+def _size(location: str) -> str | None:
+    return str(found.size) if (found := signature_of(location)) else _presence(location)
+
+
+def variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
+    return digest_json([name, environment[name]]) if name in environment else None
+
+
+def _code(name: str) -> str | None:
+    """The digest of the user's `module:attribute`, with all the code and values that it reaches."""
+    if (found := resolve(name)) is None:
+        return None
+    walk = Walk(vouched=True)
+    return digest_json([walk.spell(found, name), sorted(walk.finish().items())])
+
+
+# By the kind of read. Each gives None for what is not there.
+LOOKS: dict[str, Callable[[str], Any]] = {
+    "file": signature_of,
+    "possible file": signature_of,  # native code or another program was given its name
+    "listing": names_in,
+    "pattern": matches_of,
+    "path": _presence,
+    "size": _size,
+    "environment": variable,
+    "code": _code,
+}
+NOT_PATHS = ("environment", "code")
