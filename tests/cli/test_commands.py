@@ -14,6 +14,7 @@ import snapreg
 from snapreg._cli import main
 from snapreg._datasets import inspection
 from snapreg_server.testing import Server
+from tests.support import needs
 from tests.support.calls import Calls, done
 from tests.support.processes import free_port
 from tests.support.storage import contents, copy_tree, make, write
@@ -245,3 +246,13 @@ def test_lookup_imports_no_slow_library(server):
 def test_the_shell_can_complete_commands():
     words = {"_SNAPREG_COMPLETE": "bash_complete", "COMP_WORDS": "snapreg ver", "COMP_CWORD": "1"}
     assert "verify" in CliRunner().invoke(main, prog_name="snapreg", env=words).output
+
+
+def test_a_dataset_in_parts_is_one_line_with_the_size_of_all(run, registry, tmp_path):
+    needs.package("pyarrow")
+    rows = snapreg.rows(
+        lambda n: {"x": bytes(n)}, [10**6, 2 * 10**6], tmp_path, registry=registry, name="zeros"
+    )
+    assert re.search(r"\n\w+ +finalized +zeros +3.0 MB[^\n]*\n$", run("ls"))
+    assert "zeros (part)" not in run("ls") and run("ls", "--parts").count("zeros (part)") == 2
+    assert "3.0 MB in 2 parts" in run("show", rows.snapshot.id)

@@ -8,7 +8,7 @@ import click
 from snapreg._cli import options, output, runs
 from snapreg._cli.output import Column
 from snapreg._client import Client
-from snapreg._common import display, misses, values
+from snapreg._common import display, misses, parts, values
 from snapreg._common.states import state_name
 from snapreg.v1 import resources_pb2 as pb
 from snapreg.v1.registry_pb2 import GetSnapshotResponse
@@ -74,6 +74,9 @@ def _miss(registry: Client, snapshot: pb.Snapshot, earlier_id: str | None) -> di
 def _facts(found: GetSnapshotResponse) -> dict[str, str]:
     snapshot, record = found.snapshot, found.snapshot.record
     size = f"{display.size(snapshot.total_bytes)} in {output.count(snapshot.file_count, 'file')}"
+    if snapshot.format == parts.WHOLE_FORMAT:
+        count = output.count(len(snapshot.inputs), "part")
+        size = f"{display.size(parts.size_with_parts(snapshot))} in {count}"
     features = {name: display.dtype_name(f.dtype) for name, f in snapshot.features.items()}
     writing = snapshot.state == pb.SNAPSHOT_STATE_WRITING
     return {

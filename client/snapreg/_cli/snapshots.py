@@ -1,6 +1,7 @@
 """`ls` and `lookup`."""
 
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import click
 from snapreg._cli import options, output
 from snapreg._cli.output import Column
 from snapreg._client import Client
-from snapreg._common import display, values
+from snapreg._common import display, parts, values
 from snapreg._common.states import state_name
 from snapreg.errors import NotFound
 from snapreg.v1 import resources_pb2 as pb
@@ -37,16 +38,19 @@ def title(snapshot: pb.Snapshot) -> str:
 @click.option("--since", type=values.moment, metavar="WHEN", help="Such as 2027-01-02 or 3d.")
 @click.option("--before", type=values.moment, metavar="WHEN", help="Created before this.")
 @click.option("--pinned", is_flag=True, help="Only what a job is using.")
+@click.option("--parts", "with_parts", is_flag=True, help="The finished parts of datasets too.")
 @options.limit
-def ls(registry: Client, as_json: bool, limit: int, **filters: Any) -> None:
+def ls(registry: Client, as_json: bool, limit: int, with_parts: bool, **filters: Any) -> None:
     """List snapshots, newest first."""
     found = registry.list_snapshots(**filters, page_size=options.page_size(limit))
+    if not (with_parts or filters["graph_hash"] or parts.PART_OF_LABEL in filters["labels"]):
+        found = filterfalse(parts.is_finished_part, found)
     options.print_list("snapshots", found, limit, as_json, _COLUMNS, partial(_row, registry))
 
 
 def _row(registry: Client, snapshot: pb.Snapshot) -> list[str]:
     state = state_name(snapshot.state)
-    size, elements = snapshot.total_bytes, snapshot.record.num_elements
+    size, elements = parts.size_with_parts(snapshot), snapshot.record.num_elements
     if snapshot.state == pb.SNAPSHOT_STATE_WRITING and snapshot.HasField("writer"):
         size, elements = snapshot.writer.progress.bytes, snapshot.writer.progress.elements
         if registry.get_snapshot(snapshot.id).execution.state == pb.EXECUTION_STATE_LAPSED:

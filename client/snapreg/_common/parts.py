@@ -7,8 +7,9 @@ PART_OF_LABEL = "part_of"  # on each part of a whole: the whole's name
 PARTS_BYTES_LABEL = "parts_bytes"  # on a whole, whose own files only list its parts
 
 
-def is_part(snapshot: Snapshot) -> bool:
-    return PART_OF_LABEL in snapshot.labels
+def is_finished_part(snapshot: Snapshot) -> bool:
+    """Lists for people leave these out. A part that is being built, or that failed, is news."""
+    return bool(snapshot.finalized_at) and PART_OF_LABEL in snapshot.labels
 
 
 def size_with_parts(snapshot: Snapshot) -> int:

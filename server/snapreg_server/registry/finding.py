@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from snapreg._common import limits, misses
+from snapreg._common import limits, misses, parts
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, SnapshotState
 from snapreg_server.registry import pages, queries
 from snapreg_server.store import browse, snapshots
 from snapreg_server.store.dialects import Row
+from snapreg_server.store.search import page as matching_page
 from snapreg_server.store.session import Session
 
 _PREFIX = re.compile("[0-9a-f]{4,}")
@@ -27,6 +28,28 @@ def listed(db: Session, request: rpc.ListSnapshotsRequest) -> Found:
     return Found(response.snapshots, response.next_page_token)
 
 
+def without_parts(db: Session, request: rpc.ListSnapshotsRequest) -> Found:
+    """A page looks through about as many as one dataset has parts, so it may be short."""
+
+    def fetch(before: int, limit: int) -> tuple[list[Row], bool]:
+        shown: list[Row] = []
+        window, seen = limit, 0
+        while True:
+            rows, cut = matching_page(db, request, before, window)
+            for position, body in rows:
+                (snapshot,) = rpc.ListSnapshotsResponse.FromString(body).snapshots
+                if not parts.is_finished_part(snapshot):
+                    shown.append((position, snapshot))
+            if len(shown) >= limit or not (cut or len(rows) == window):
+                return shown, False
+            before, window, seen = rows[-1][0], limits.BATCH, seen + len(rows)
+            if seen > limits.INPUTS:  # the extra row only says where the next page starts
+                return [*shown, (before, None)], True
+
+    rows, token = pages.read(request, pages.END_OF_TIME, fetch)
+    return Found([row[1] for row in rows if row[1]], token)
+
+
 def search(
     db: Session, text: str, state: SnapshotState.ValueType, page_size: int, page_token: str
 ) -> Found:
@@ -36,7 +59,7 @@ def search(
     """
     request = rpc.ListSnapshotsRequest(state=state, page_size=page_size, page_token=page_token)
     if not text.strip():
-        return listed(db, request)
+        return without_parts(db, request)
     request.name = text  # only to tie page tokens to it
     digits = text.strip().lower()
     prefixed = browse.starting_with(db, digits, limits.BATCH) if _PREFIX.fullmatch(digits) else []

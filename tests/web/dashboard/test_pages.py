@@ -241,3 +241,31 @@ def test_an_overview_of_many_writers_and_volumes_is_cut_short(calls, get):
     assert len(page.ids("writers")) == 50
     assert "There are more" in page.text("writers")
     assert "The largest 20 of 51 volumes" in page.text("volumes")
+
+
+def test_lists_show_a_dataset_without_its_finished_parts(registry, get):
+    older = registry.register_many(done(f"old{n}") for n in range(60))
+    labels = {"part_of": "tokens"}
+    parts = [
+        part
+        for batch in range(6)
+        for part in registry.register_many(
+            Snapshot(record=done(f"p{batch}.{n}"), labels=labels) for n in range(1000)
+        )
+    ]
+    (whole,) = registry.register_many(
+        [
+            Snapshot(
+                record=done("whole"),
+                name="tokens",
+                format="snapreg-parts/1",
+                labels={"parts_bytes": "7000000"},
+                inputs=[part.id for part in parts[:3]],
+                files=[File(path="parts.json", size=9)],
+            )
+        ]
+    )
+    assert get("snapshots").all_ids() == [s.id for s in (whole, *older[::-1])]
+    assert "7.0 MB" in get("snapshots").text()
+    assert get("snapshot", id=whole.id).text("parts") == "3 , 7.0 MB in all"
+    assert parts[-1].id in get("snapshots", q="part_of=tokens").ids()

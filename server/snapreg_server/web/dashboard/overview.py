@@ -48,7 +48,7 @@ def view(db: Session, inputs: Inputs, waiters: Callable[[], Mapping[str, int]]) 
         "totals": totals,
         "saved": sum(total.saved_seconds for total in totals) * SECOND,
         "volumes": [(total, _place(db, total.volume)) for total in totals[:_VOLUMES]],
-        "recent": finding.listed(db, rpc.ListSnapshotsRequest(page_size=_RECENT)).snapshots,
+        "recent": finding.without_parts(db, rpc.ListSnapshotsRequest(page_size=_RECENT)).snapshots,
     }
 
 

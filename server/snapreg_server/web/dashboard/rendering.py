@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from snapreg._common import display, limits
+from snapreg._common import display, limits, parts
 from snapreg._common.states import state_name
 from snapreg.v1.resources_pb2 import Execution, ExecutionState
 from snapreg.v1.tensorflow_pb2 import DataType
@@ -50,7 +50,7 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals.update(url=_url, BATCH=limits.BATCH)
+_environment.globals.update(url=_url, BATCH=limits.BATCH, WHOLE_FORMAT=parts.WHOLE_FORMAT)
 _environment.filters.update(
     age=display.age,
     dtype=display.dtype_name,
@@ -62,5 +62,6 @@ _environment.filters.update(
     progress=display.progress,
     shape=display.shape,
     size=display.size,
+    size_with_parts=parts.size_with_parts,
     state=state_name,
 )

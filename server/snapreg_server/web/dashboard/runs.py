@@ -37,7 +37,7 @@ def one(db: Session, inputs: Inputs) -> Context:
         "run": details.run,
         "executions": details.executions,
         "plot": plot(details.memory) if details.memory else None,
-        "written": finding.listed(db, written),
-        "read": finding.listed(db, read),
+        "written": finding.without_parts(db, written),
+        "read": finding.without_parts(db, read),
         "handles": runs.list_handles(db, handles),
     }
