@@ -7,10 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("registry", "scale", "crowds", "stalls", "datasets", "keys", "tools")
+SUITES = ("registry", "scale", "crowds", "stalls", "datasets", "keys", "rows", "builds", "tools")
 
 if __name__ == "__main__":
     os.environ["NO_GCE_CHECK"] = "true"
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not sys.argv[1:]:
         for suite in SUITES:  # each in a process of its own, so that none weighs on the next
             subprocess.run([sys.executable, "-m", "benchmarks", suite], check=True)

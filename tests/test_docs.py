@@ -31,6 +31,11 @@ def test_examples_run(page, tmp_path):
         needs.package("tensorflow")
     if "import datasets" in code:
         needs.installed("datasets")
+    if "snapreg.rows" in code:
+        needs.installed("pyarrow")
+    if "import torch" in code:
+        needs.installed("torch")
+        needs.installed("datasets")
     if "grpcurl " in code:
         needs.program("grpcurl")
     (tmp_path / "page.py").write_text(code)
