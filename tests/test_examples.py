@@ -1,6 +1,7 @@
 """The programs in examples/ do what they say."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
+from tests.support.processes import free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -36,3 +38,29 @@ def test_keras_sweep(server, registry, tmp_path):
     assert len(lines) == 4 and all(float(line.split()[-1]) > 0.6 for line in lines)
     assert [snapshot.reuse_count for snapshot in registry.list_snapshots()] == [3] * 8
     assert all(registry.get_run(run.id).memory for run in registry.list_runs())
+
+
+def test_torchrun_tokens(server, registry, tmp_path):
+    for package in ("torch", "tokenizers", "pyarrow"):
+        needs.installed(package)
+
+    def start(ranks, checkpoint, *options):
+        launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+        launch += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+        paths = [tmp_path / "root", EXAMPLES.parent / "docs", tmp_path / checkpoint]
+        environment = {**os.environ, "SNAPREG_ADDRESS": server.address, "GLOO_SOCKET_IFNAME": "lo"}
+        command = [sys.executable, *launch, EXAMPLES / "torchrun_tokens.py", *paths, *options]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    def steps(job):
+        found = re.findall(r"row (\d+) of \d+: loss (\S+)", job.communicate()[0])
+        assert job.returncode == 0
+        return [int(row) for row, _ in found], [float(loss) for _, loss in found]
+
+    first, other = start(2, "first", "--steps", "20"), start(1, "other", "--steps", "1")
+    (rows, before), _ = steps(first), steps(other)
+    assert rows == list(range(8, 168, 8))
+    rows, after = steps(start(1, "first", "--steps", "3"))
+    assert rows == [164, 168, 172] and min(after) < before[0] - 1
+    built = [s for s in registry.list_snapshots() if "part_of" in s.labels]
+    assert len(built) == len(list(EXAMPLES.parent.glob("docs/**/*.md")))  # each once, among all
