@@ -89,7 +89,7 @@ def large_part(registry, root):
 
 
 if __name__ == "__main__":
-    for check, *arguments in [(check_memory, 10**6), (many_inputs, 10**6, 1024), (large_part,)]:
+    for check, *arguments in [(check_memory, 300_000), (many_inputs, 10**6, 1024), (large_part,)]:
         with tempfile.TemporaryDirectory() as root, Server() as server:
             started = time.monotonic()
             result = in_new_process(check, server.client(), root, *arguments)

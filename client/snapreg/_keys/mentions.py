@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 
 from snapreg._storage.paths import is_remote, local_path
 from snapreg._storage.versions import is_store
@@ -17,8 +18,9 @@ _MANY = 64
 class Mentions:
     """Lists the working directory once, since a vocabulary has too many words to `stat` each."""
 
-    def __init__(self) -> None:
-        self._here = _Names(".")
+    @cached_property
+    def _here(self) -> "_Names":
+        return _Names(".")
 
     def among(self, texts: Collection[str], *, are_keys: bool = False) -> list[str]:
         """The texts that name a file or directory, or are a pattern or a store's URL."""

@@ -1,5 +1,6 @@
 """The files that belong to the system or to libraries, and so are no input of a build."""
 
+import functools
 import os
 import re
 import sys
@@ -28,22 +29,26 @@ class NotInputs:
     def __init__(self) -> None:
         home = os.path.expanduser("~")
         cache = os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
-        bases = (f"{home}/.", f"{cache}/", f"{home}/.config/")
-        places = [
-            *_SYSTEM,
-            *(base + library for base in bases for library in _LIBRARIES),
-            *(os.path.abspath(os.environ[name]) for name in _VARIABLES if os.environ.get(name)),
-            *(f"{prefix}/{name}" for prefix in {sys.prefix, sys.base_prefix} for name in _PYTHON),
-            standard_directory().rstrip("/"),
-            str(Path(__file__).parents[1]),
-        ]
-        # A variable may point at a directory that holds the job's own files too.
-        here = os.getcwd() + "/"
-        places = [place for place in places if not here.startswith(f"{place}/")]
-        self._pattern = re.compile(
-            f"({'|'.join(map(re.escape, places))}|.*/({'|'.join(SITE_DIRECTORIES)}))(/|$)"
-            "|/dev/(?!shm/)"
-        )
+        named = tuple(filter(None, map(os.environ.get, _VARIABLES)))
+        self._pattern = _pattern(home, cache, named, os.getcwd() + "/")
 
     def __contains__(self, location: str) -> bool:
         return bool(self._pattern.match(location))
+
+
+@functools.lru_cache(maxsize=4)  # each part of a dataset asks again
+def _pattern(home: str, cache: str, named: tuple[str, ...], here: str) -> re.Pattern[str]:
+    bases = (f"{home}/.", f"{cache}/", f"{home}/.config/")
+    places = [
+        *_SYSTEM,
+        *(base + library for base in bases for library in _LIBRARIES),
+        *map(os.path.abspath, named),
+        *(f"{prefix}/{name}" for prefix in {sys.prefix, sys.base_prefix} for name in _PYTHON),
+        standard_directory().rstrip("/"),
+        str(Path(__file__).parents[1]),
+    ]
+    # A variable may point at a directory that holds the job's own files too.
+    places = [place for place in places if not here.startswith(f"{place}/")]
+    return re.compile(
+        f"({'|'.join(map(re.escape, places))}|.*/({'|'.join(SITE_DIRECTORIES)}))(/|$)|/dev/(?!shm/)"
+    )

@@ -1,6 +1,7 @@
 """Gathers rows into batches, a window of many batches at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from snapreg._common.parallel import each
 from snapreg._rows.files import Chunk, Part
+
+Take = Callable[[slice], Any]
 
 WINDOW = 8192  # rows
 
@@ -47,17 +50,14 @@ class Gatherer:
         self._open(rows)
         chunks = np.searchsorted(self._starts, rows, "right") - 1
         rows = rows - self._starts[chunks]
-        dense = self._gather_dense(chunks, rows)
-        chunk_list, row_list = chunks.tolist(), rows.tolist()
+        groups = _Groups(self._chunks, chunks, rows)
+        columns = {
+            name: groups.dense(name) or groups.sliced(name) or groups.one_by_one(views)
+            for name, views in self._views.items()
+        }
         for start in range(0, len(rows), size):
-            batch, span = {}, slice(start, start + size)
-            for name, views in self._views.items():
-                if name in dense:
-                    batch[name] = dense[name][span]
-                else:
-                    pairs = zip(chunk_list[span], row_list[span], strict=True)
-                    batch[name] = collate([views[chunk](row) for chunk, row in pairs])
-            yield batch
+            span = slice(start, start + size)
+            yield {name: column(span) for name, column in columns.items()}
 
     def _open(self, rows: np.ndarray) -> None:
         if len(self._known) == len(self._parts):
@@ -81,30 +81,63 @@ class Gatherer:
             for name in self._chunks[0].columns
         }
 
-    def _gather_dense(self, chunks: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """The columns that are worth gathering for the whole window at once."""
-        names = [
-            name
-            for name, column in self._chunks[chunks[0]].columns.items()
-            if (array := column.dense()) is not None and array[:1].nbytes <= _DENSE_BYTES
-        ]
-        if not names:
-            return {}
-        order = np.argsort(chunks.astype(np.min_scalar_type(len(self._chunks))), kind="stable")
-        chunks, rows = chunks[order], rows[order]
-        cuts = [0, *(np.flatnonzero(np.diff(chunks)) + 1).tolist(), len(rows)]
-        if len(rows) < _GROUP * (len(cuts) - 1):
-            return {}
-        groups = [(self._chunks[chunks[a]].columns, rows[a:b]) for a, b in pairwise(cuts)]
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
-        found = {}
-        for name in names:
-            arrays = [(columns[name].dense(), within) for columns, within in groups]
-            taken = [array.take(within, 0) for array, within in arrays if array is not None]
-            if len(taken) == len(groups) and len({array.shape[1:] for array in taken}) == 1:
-                found[name] = np.concatenate(taken, dtype=taken[0].dtype).take(back, 0)
-        return found
+
+class _Groups:
+    """A window's rows by chunk. Each method gives a way to take a column's batches, or None."""
+
+    def __init__(self, chunks: list[Chunk], numbers: np.ndarray, rows: np.ndarray) -> None:
+        self._numbers, self._rows = numbers, rows
+        order = np.argsort(numbers.astype(np.min_scalar_type(len(chunks))), kind="stable")
+        numbers, rows = numbers[order], rows[order]
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
+        spans = pairwise(cuts) if len(rows) >= _GROUP * (len(cuts) - 1) else ()
+        self._groups = [(chunks[numbers[a]].columns, rows[a:b]) for a, b in spans]
+        self._is_sorted = bool((self._numbers == numbers).all())
+        self._back = np.empty_like(order)
+        self._back[order] = np.arange(len(order))
+
+    def dense(self, name: str) -> Take | None:
+        """Small values of one shape, for the whole window at once."""
+        taken: list[np.ndarray] = []
+        for columns, rows in self._groups:
+            array = columns[name].dense()
+            if array is None or array[:1].nbytes > _DENSE_BYTES:
+                return None
+            taken.append(array.take(rows, 0))
+        if len({array.shape[1:] for array in taken}) != 1:
+            return None
+        return self._in_order(taken).__getitem__
+
+    def sliced(self, name: str) -> Take | None:
+        wholes, starts, stops = [], [], []
+        for columns, rows in self._groups:
+            if not (slices := columns[name].slices):
+                return None
+            whole, ends = slices
+            wholes += [whole] * len(rows)
+            starts.append(ends.take(rows))
+            stops.append(ends.take(rows + 1))
+        if not wholes:
+            return None
+        of = wholes if self._is_sorted else [*map(wholes.__getitem__, self._back.tolist())]
+        first, last = self._in_order(starts).tolist(), self._in_order(stops).tolist()
+        return lambda span: collate(
+            [whole[a:b] for whole, a, b in zip(of[span], first[span], last[span], strict=True)]
+        )
+
+    def one_by_one(self, views: list[Callable[[int], Any]]) -> Take:
+        numbers, rows = self._lists
+        return lambda span: collate(
+            [views[number](row) for number, row in zip(numbers[span], rows[span], strict=True)]
+        )
+
+    @cached_property
+    def _lists(self) -> tuple[list[int], list[int]]:
+        return self._numbers.tolist(), self._rows.tolist()
+
+    def _in_order(self, arrays: list[np.ndarray]) -> np.ndarray:
+        joined = np.concatenate(arrays, dtype=arrays[0].dtype)
+        return joined if self._is_sorted else joined.take(self._back, 0)
 
 
 def open_all(parts: Sequence[Part]) -> None:

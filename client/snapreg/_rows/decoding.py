@@ -19,6 +19,8 @@ class Reader(NamedTuple):
     view: Get  # for a batch: NumPy's numbers, and views in place of copies
     # All values as one array, if they have one shape and none is None.
     dense: Callable[[], np.ndarray | None] = lambda: None
+    # If each view is just a slice: what it is a slice of, and where each ends.
+    slices: tuple[Any, np.ndarray] | None = None
 
 
 def reader(column: pa.Field, array: pa.Array) -> Reader:
@@ -91,10 +93,13 @@ def _booleans(array: pa.Array, tag: str) -> Reader:
 
 
 def _strings(array: pa.Array) -> Reader:
-    ends, data = _ends(array).data, _buffer(array, 2, np.uint8).data
+    offsets = _ends(array)
+    ends, data = offsets.data, _buffer(array, 2, np.uint8).data
     if array.type in (pa.large_binary(), pa.binary()):
         return Reader(
-            lambda i: data[ends[i] : ends[i + 1]].tobytes(), lambda i: data[ends[i] : ends[i + 1]]
+            lambda i: data[ends[i] : ends[i + 1]].tobytes(),
+            lambda i: data[ends[i] : ends[i + 1]],
+            slices=(data, offsets),
         )
 
     def text(i: int) -> str:
@@ -119,6 +124,7 @@ def _arrays(array: pa.Array, dtype: np.dtype) -> Reader:
             lambda i: stored[ends[i] : ends[i + 1]].copy(),
             lambda i: stored[ends[i] : ends[i + 1]],
             dense,
+            (stored, offsets),
         )
     return Reader(
         lambda i: stored[ends[i] : ends[i + 1]].view(dtype).copy(),

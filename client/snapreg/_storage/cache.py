@@ -16,7 +16,10 @@ def cache_directory(*names: str) -> Path:
     from platformdirs import user_cache_dir
 
     given = os.environ.get("SNAPREG_CACHE_DIR", "").strip()
-    top = Path(given or user_cache_dir("snapreg")).expanduser().absolute()
+    place = os.path.abspath(os.path.expanduser(given or user_cache_dir("snapreg")))
+    if os.path.isdir(whole := os.path.join(place, *names)):
+        return Path(whole)
+    top = Path(place)
     top.parent.mkdir(parents=True, exist_ok=True)
     for depth in range(len(names) + 1):
         top.joinpath(*names[:depth]).mkdir(0o700, exist_ok=True)
