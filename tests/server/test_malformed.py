@@ -264,7 +264,8 @@ def test_random_requests_and_damaged_copies(twins):
                 twins.call("ClaimSnapshot", execution_id="e", claim_id=key["volume"], **key)
             data = request.SerializeToString()
             twins.send(method, data)
-            twins.send(method, maker.damaged(data))
+            # Damage could make a server's own id be read as tags, which differ between servers.
+            twins.send(method, maker.damaged(data.replace(LAST_GRANT.encode(), IDS[1].encode())))
 
     one_round()
     for method in METHODS:
