@@ -4,9 +4,10 @@ import os
 import shutil
 import statistics
 import time
-from collections import defaultdict
+import timeit
+from collections import defaultdict, deque
 from contextlib import ExitStack
-from itertools import product
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +19,7 @@ from snapreg.tf import _private as private
 from tests.support.processes import Job, ServerProcess
 
 ROUNDS = 5
+WORK = 32  # seconds
 
 # 400 elements that sleep, as if each job had a machine of its own.
 COLD_JOB = """
@@ -28,21 +30,20 @@ COLD_JOB = """
         time.sleep(float(work) / 400)
         return x
 
-    def part(start, stop):
-        numbers = tf.data.Dataset.range(start, stop)
-        return numbers.map(lambda x: tf.numpy_function(slow, [x], tf.int64))
-
     computed, (way, root, work) = [], sys.argv[1:]
     list(tf.data.Dataset.range(1).map(lambda x: x))
     print("ready"), input()
+    started = time.perf_counter()
+    dataset = tf.data.Dataset.range(400).map(
+        lambda x: tf.numpy_function(slow, [x], tf.int64, stateful=False)
+    )
     if way == "Dataset.snapshot()":
-        dataset = part(0, 400).snapshot(root)
-    elif way == "snapreg":
-        dataset = snapreg.tf.snapshot(part(0, 400), root, version=1)
+        dataset = dataset.snapshot(root)
     else:
-        dataset = snapreg.tf.snapshot([part(n, n + 50) for n in range(0, 400, 50)], root, version=1)
-    assert sum(1 for _ in dataset) == 400
-    print(len(computed))
+        dataset = snapreg.tf.snapshot(dataset, root, stream="stream" in way)
+    arrivals = [time.perf_counter() - started for _ in dataset]
+    assert len(arrivals) == 400
+    print(len(computed), arrivals[0])
 """
 
 
@@ -127,24 +128,50 @@ def measure(dataset, directory, registry):
 
 
 def cold_start(directory, address):
-    headings = ("All have read it after", "Work done", "Copies")
+    headings = ("First element after", "All have read it after", "Work done")
     table("Four jobs starting cold", "One job's work", "Way", *headings)
-    ways = ["Dataset.snapshot()", "snapreg", "snapreg, 8 parts"]
-    for index, (work, way) in enumerate(product((8, 32), ways)):
+    ways = ["Dataset.snapshot()", "snapreg", "snapreg, stream=True"]
+    for index, way in enumerate(ways):
         root = directory / f"cold{index}"
         with ExitStack() as stack:
-            jobs = [Job(COLD_JOB, way, root, work, SNAPREG_ADDRESS=address) for _ in range(4)]
+            jobs = [Job(COLD_JOB, way, root, WORK, SNAPREG_ADDRESS=address) for _ in range(4)]
             assert [stack.enter_context(job).hear() for job in jobs] == ["ready"] * 4
             started = time.perf_counter()
             for job in jobs:
                 job.say()
-            computed = sum(int(job.hear()) for job in jobs)
+            computed, firsts = zip(*(map(float, job.hear().split()) for job in jobs), strict=True)
             seconds = time.perf_counter() - started
-        parts = 8 if "parts" in way else 1
-        copies = (
-            len(list(root.glob("*/data" if "snapreg" in way else "*/*/00000000.shard"))) / parts
-        )
-        row(f"{work} s", way, duration(seconds), f"{computed / 400:g}x", f"{copies:g}")
+        row(f"{WORK} s", way, duration(max(firsts)), duration(seconds), f"{sum(computed) / 400:g}x")
+
+
+def many_parts(directory, registry, count=1000):
+    table(f"A pipeline of {count:,} files, and so parts", "Work", "Time")
+    (directory / "lines").mkdir()
+    paths = [directory / "lines" / str(n) for n in range(count)]
+    for path in paths:
+        path.write_text(f"{path.name}\n" * 10)
+    lines = tf.data.TextLineDataset(list(map(str, paths)))
+    for work in ("Write", "Reuse"):
+        started = time.perf_counter()
+        snapreg.tf.snapshot(lines, directory / "parts", registry=registry)
+        row(work, duration(time.perf_counter() - started))
+
+
+def against_memory(directory, registry):
+    table(
+        "A pass from Python, in batches of 64", "Elements", "`cache()`", "snapreg", "Of the limit"
+    )
+    numbers = tf.data.Dataset.range
+    datasets = {
+        "100,000 of six floats": numbers(100_000).map(lambda n: (tf.cast(n, tf.float32),) * 6),
+        "2,000 arrays of 64 kB": numbers(2_000).map(lambda n: tf.fill([8192], n)),
+    }
+    for name, dataset in datasets.items():
+        seconds = []
+        for opened in (dataset.cache(), snapreg.tf.snapshot(dataset, directory, registry=registry)):
+            passes = timeit.repeat(partial(deque, opened.batch(64), 0), number=1, repeat=1 + ROUNDS)
+            seconds.append(statistics.median(passes[1:]))
+        row(name, *map(duration, seconds), f"{seconds[0] / seconds[1]:.0%}")
 
 
 def main(directory, wanted):
@@ -163,5 +190,9 @@ def main(directory, wanted):
                     for w in ("read", "write", "first", "reuse")
                 ]
                 row(name, *(f"{duration(a)} / {duration(b)}: **{a / b:.1f}x**" for a, b in pairs))
+        if not wanted or "memory" in wanted:
+            against_memory(directory / "memory", client)
+        if not wanted or "parts" in wanted:
+            many_parts(directory, client)
         if not wanted or "cold" in wanted:
             cold_start(directory, server.address)

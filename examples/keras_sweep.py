@@ -48,8 +48,10 @@ def tokenize(record):
 def train(directory, learning_rate):
     with snapreg.Client(run_id=f"sweep/lr={learning_rate}") as registry:
         files = sorted(directory.glob("reviews/*.tfrecord"))
-        parts = [tf.data.TFRecordDataset(str(file)).map(tokenize) for file in files]
-        dataset = snapreg.tf.snapshot(parts, directory / "root", registry=registry, name="reviews")
+        reviews = tf.data.TFRecordDataset(list(map(str, files))).map(tokenize)
+        dataset = snapreg.tf.snapshot(
+            reviews, directory / "root", registry=registry, name="reviews"
+        )
 
         layers = tf.keras.layers
         model = tf.keras.Sequential(

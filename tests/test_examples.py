@@ -36,7 +36,8 @@ def test_keras_sweep(server, registry, tmp_path):
     needs.package("tensorflow")
     lines = run(server, "keras_sweep.py", tmp_path).splitlines()
     assert len(lines) == 4 and all(float(line.split()[-1]) > 0.6 for line in lines)
-    assert [snapshot.reuse_count for snapshot in registry.list_snapshots()] == [3] * 8
+    (whole,) = registry.list_snapshots(name="reviews")
+    assert whole.reuse_count == 3 and len(list(registry.list_snapshots())) == 1 + 8
     assert all(registry.get_run(run.id).memory for run in registry.list_runs())
 
 

@@ -202,10 +202,10 @@ def test_compression_shrinks_the_files(tmp_path):
         blocks.write(Dataset.range(1), str(tmp_path), compression="snappy")
 
 
-def test_dtypes_are_those_that_tensorflow_records(tmp_path):
+def test_dtypes_are_those_that_tensorflow_records():
     dataset = Dataset.from_tensors({"b": tf.ragged.constant(RAGGED), "a": 1.0, "c": None})
     expected = [tf.float32.as_datatype_enum, tf.variant.as_datatype_enum]
-    assert blocks.write(dataset, str(tmp_path)).dtypes == expected
+    assert private.runtime_dtypes(dataset.element_spec) == expected
 
 
 def test_spec_encoding_is_what_tensorflow_saves(tmp_path):

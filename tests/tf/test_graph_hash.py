@@ -93,10 +93,6 @@ def counter():
     return numbers().map(lambda _: variable.assign_add(1))
 
 
-def read_mapped(path_of):
-    return Dataset.from_tensors(text("a.txt")).map(lambda path: tf.io.read_file(path_of(path)))
-
-
 REFUSED = [
     ("Timestamp", "version", lambda: numbers().map(lambda _: tf.timestamp())),
     ("AssignAddVariableOp", "version", counter),
@@ -104,23 +100,7 @@ REFUSED = [
     ("IteratorGetNext|iterator", "version", captured_iterator),
     ("CacheDataset", "version", lambda: numbers().cache("cache")),
     ("SnapshotDatasetV2", "version", lambda: numbers().snapshot("snapshots")),
-    ("ReadFile", "sources", lambda: read_mapped(lambda path: tf.strings.join([path, ".bak"]))),
-    ("ReadFile", "sources", lambda: read_mapped(tf.io.read_file)),
-    (
-        "ReadFile",
-        "sources",
-        lambda: read_mapped(lambda p: tf.cond(p == "", lambda: p, lambda: tf.strings.upper(p))),
-    ),
-    (
-        "TFRecordDataset",
-        "sources",
-        lambda: tf.data.TFRecordDataset(tf.data.TextLineDataset(text("a.txt"))),
-    ),
-    (
-        "ReadFile",
-        "sources",
-        lambda: words().scan("", lambda last, x: (last + x, tf.io.read_file(last))),
-    ),
+    ("MatchingFiles", "sources", lambda: words().map(lambda x: tf.io.matching_files(x + "*"))),
     (
         "SqlDataset",
         "sources",

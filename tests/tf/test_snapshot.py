@@ -103,9 +103,10 @@ def test_four_jobs_compute_each_element_once(server, registry, job, tmp_path):
 def test_a_killed_writer_and_a_full_disk_leave_the_next_job_whole_data(
     server, registry, job, snapshot, tmp_path
 ):
+    # The repeat keeps it in one part, which is larger than the limit.
     code = """
         import os, resource, signal, sys, tensorflow as tf, snapreg, snapreg.tf
-        dataset = tf.data.Dataset.range(2000).map(lambda x: tf.fill([1000], x))
+        dataset = tf.data.Dataset.range(2000).map(lambda x: tf.fill([1000], x)).repeat(1)
         registry = snapreg.Client(sys.argv[1], lease_ttl=1)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
@@ -118,7 +119,7 @@ def test_a_killed_writer_and_a_full_disk_leave_the_next_job_whole_data(
     """
     writer = job(code, server.address, tmp_path / "root")
     assert writer.hear() == "True ['.snapreg-volume']" and writer.wait() < 0
-    read = snapshot(Dataset.range(2000).map(lambda x: tf.fill([1000], x)))
+    read = snapshot(Dataset.range(2000).map(lambda x: tf.fill([1000], x)).repeat(1))
     assert [row[-1] for row in values(read)] == list(range(2000))
     attempts = list(registry.list_snapshots())
     assert [s.state for s in attempts] == [snapreg.FINALIZED, snapreg.ABANDONED, snapreg.ABANDONED]
@@ -133,7 +134,9 @@ def test_an_error_never_finalizes_or_hangs(registry, snapshot, bad):
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="bad element"):
         snapshot(Dataset.range(100).map(checked).prefetch(50))
-    assert [s.state for s in registry.list_snapshots()] == [snapreg.ABANDONED]
+    failed, *earlier_parts = registry.list_snapshots()
+    assert failed.state == snapreg.ABANDONED
+    assert sum(part.record.num_elements for part in earlier_parts) <= bad
 
 
 @pytest.mark.parametrize("harm", ["delete", "empty", "truncate"])
@@ -169,9 +172,10 @@ def test_a_changed_or_new_input_file_rebuilds_only_its_own_part(registry, snapsh
 
 def test_tuning_and_partial_reads_cost_no_rebuild(registry, snapshot):
     assert values(snapshot(Dataset.range(50).map(lambda x: x + 1)).take(2)) == [1, 2]
+    built = len(list(registry.list_snapshots()))
     tuned = Dataset.range(50).map(lambda x: x + 1, num_parallel_calls=4).prefetch(3)
     assert values(snapshot(tuned)) == list(range(1, 51))
-    assert len(list(registry.list_snapshots())) == 1
+    assert len(list(registry.list_snapshots())) == built
 
 
 def test_keras_s_images_keep_their_class_names_and_share_a_key_when_in_one_order(
@@ -207,6 +211,8 @@ def test_a_snapshot_of_a_snapshot_needs_no_arguments_and_follows_its_data(regist
 
     assert doubled(Dataset.range(3)) == [0, 2, 4]
     assert doubled(Dataset.range(1, 4)) == [2, 4, 6]
+    second, first = (registry.get_snapshot(s.id).snapshot for s in copies(registry)[:2])
+    assert list(second.inputs) == [first.id]
 
 
 def test_structure_and_large_elements_survive_compression(snapshot):

@@ -2,31 +2,33 @@
 
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from snapreg._client import Client
+from snapreg._datasets import parts
 from snapreg._datasets.building import Recipe
+from snapreg._datasets.directory import Directory
 from snapreg._datasets.getting import OnUnavailable, get_all, get_existing
 from snapreg._datasets.materialize import with_part_label
-from snapreg._datasets.progress import report_progress
 from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.making import Ignore
 from snapreg._keys.sources import Sources
-from snapreg._rpc.messages import ours
+from snapreg._storage.base import Root
 from snapreg._storage.paths import StrPath
 from snapreg._storage.roots import open_root
-from snapreg.errors import Diverged, Error, InvalidArgument, Misuse
+from snapreg.errors import Damaged, Diverged, Error, InvalidArgument, Misuse, NotFound
 from snapreg.tf import _blocks as blocks
-from snapreg.tf import _private as private
 from snapreg.tf import _saved as saved
 from snapreg.tf import _sharding as sharding
 from snapreg.tf._hashing import Callbacks, HashedPipeline
+from snapreg.tf._recipes import Recipes
 from snapreg.v1 import resources_pb2 as pb
-from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
 
 def snapshot(
@@ -40,50 +42,52 @@ def snapshot(
     version: object = None,
     ignore: Ignore = (),
     compression: str | None = None,
+    stream: bool = False,
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
 ) -> tf.data.Dataset:
     """The dataset's elements, read from files under `root` that only one job has to write.
 
-    A list of datasets is a dataset in parts: jobs build them side by side, and read them in order.
+    Jobs build a dataset's parts side by side. It is cut into parts at its source, where that
+    changes nothing; a list of datasets gives the parts by hand. With `stream`, the call does not
+    wait for the build, and reading follows the parts as they are finished.
+
     `sources`, `version` and `ignore` are as in `graph_hash`, `timeout` and `on_unavailable` as in
     `Client.materialize`. `compression` is None or "gzip".
     """
     if not tf.executing_eagerly():
         raise Misuse("snapshot() writes files at once, so call it outside tf.function")
-    in_parts = isinstance(dataset, list | tuple)
-    parts: list[Any] = list(dataset) if in_parts else [dataset]
-    _check_parts(parts)
-    registry, where = client_or_default(registry), open_root(root)
+    by_hand = isinstance(dataset, list | tuple)
+    datasets: list[Any] = list(dataset) if by_hand else [dataset]
+    _check_parts(datasets)
+    blocks.check_compression(compression)
+    where = open_root(root)
     if sources is not None and not isinstance(sources, str | os.PathLike | set | frozenset):
         sources = list(sources)  # every part reads it
 
     memo = shared_memo(where, create=True)
-    recipes, callbacks, by_file = [], Callbacks(version, ignore, memo), True
-    for index, part in enumerate(parts):
-        pipeline = HashedPipeline(
-            part, sources=sources, version=version, callbacks=callbacks, memo=memo
-        )
-        by_file &= sharding.splits_by_file(pipeline.graph)
-        recipes.append(
-            _recipe(
-                pipeline,
-                part,
-                name,
-                with_part_label(labels, index) if in_parts else labels,
-                compression,
-            )
-        )
-    if version is not None and len({recipe.key for recipe in recipes}) < len(recipes):
+    callbacks = Callbacks(version, ignore, memo)
+    pipelines = [
+        HashedPipeline(each, sources=sources, version=version, callbacks=callbacks, memo=memo)
+        for each in datasets
+    ]
+    if version is not None and len({each.key for each in pipelines}) < len(pipelines):
         raise InvalidArgument(
             "two parts have the same hash, so they differ only in what version= hides, or not at "
             "all. Put what tells them apart in the graph, as with from_generator(args=...)."
         )
-    snapshots = [d.snapshot for d in get_all(registry, where, recipes, timeout, on_unavailable)]
-    _check_agreement(registry, snapshots)
-    original = sharding.Original(parts[0].options(), by_file)
-    read = blocks.read([where.child(s.path) for s in snapshots], parts[0].element_spec, original)
-    if not in_parts:  # Keras leaves `class_names` and `file_paths` on the datasets that it makes
+    request = _Request(client_or_default(registry), where, timeout, on_unavailable, stream)
+    by_file = all(sharding.splits_by_file(each.graph) for each in pipelines)
+    original = sharding.Original(datasets[0].options(), by_file, request.snapshots)
+
+    recipes = Recipes(name, labels or {}, compression)
+    found = request.listed(recipes, pipelines) if by_hand else request.whole(recipes, pipelines[0])
+    spec = datasets[0].element_spec
+    if stream:
+        read = blocks.stream(found, spec, original, remote=where.local_path("") is None)
+    else:
+        read = blocks.read(list(found), spec, original)
+    if not by_hand:  # Keras leaves `class_names` and `file_paths` on the datasets that it makes
         vars(read).update({k: v for k, v in vars(dataset).items() if not k.startswith("_")})
     return read
 
@@ -98,75 +102,105 @@ def load(
         if imported is not None:
             return imported
     hashes = [graph_hash] if isinstance(graph_hash, str) else graph_hash
-    snapshots = [get_existing(registry, where, str(each)).snapshot for each in hashes]
-    for found in snapshots:
-        if not found.format.startswith(blocks.FORMAT.rstrip("0123456789")):
-            raise Error(f"snapshot {found.id} was not written by snapreg.tf.snapshot")
-    _check_agreement(registry, snapshots)
-    return blocks.read([where.child(s.path) for s in snapshots])
+    request = _Request(registry, where)
+    found = list(request.open(get_existing(registry, where, str(each)) for each in hashes))
+    return blocks.read(found, original=sharding.Original(snapshots=request.snapshots))
 
 
-def _check_parts(parts: list[Any]) -> None:
-    if not parts:
+@dataclass(frozen=True)
+class _Request:
+    """Its methods give directories of blocks, in order, and wait for each only when asked."""
+
+    registry: Client
+    root: Root
+    timeout: float | None = None
+    on_unavailable: OnUnavailable = "raise"
+    stream: bool = False
+    snapshots: dict[str, str] = field(default_factory=dict)  # the ids of those given, by URI
+
+    def whole(self, recipes: Recipes, pipeline: HashedPipeline) -> Iterator[Root]:
+        undivided = recipes.undivided(pipeline)
+        with suppress(NotFound):  # a job that only reads has no need to cut it
+            return self._reuse(undivided)
+        if not (plan := recipes.divided(pipeline)):
+            return self._get([undivided])
+        if self.stream:
+            return self._stream(plan)
+        try:
+            whole = parts.get(self.registry, self.root, plan, self.timeout, self.on_unavailable)
+        except Damaged:  # another job may just have stored it undivided, as a part of its list
+            with suppress(NotFound):
+                return self._reuse(undivided)
+            raise
+        self._accept(whole.directory)
+        return map(self._blocks_of, whole.parts)
+
+    def listed(self, recipes: Recipes, pipelines: list[HashedPipeline]) -> Iterator[Root]:
+        if self.stream:
+            return self._stream(recipes.listed(pipelines))
+        each = map(recipes.undivided, pipelines)
+        return self._get(
+            [replace(r, labels=with_part_label(r.labels, i)) for i, r in enumerate(each)]
+        )
+
+    def open(self, found: Iterable[Directory]) -> Iterator[Root]:
+        for directory in found:
+            self._accept(directory)
+            is_whole = parts.is_whole(directory.snapshot)
+            yield from map(self._blocks_of, parts.parts_of(directory) if is_whole else [directory])
+
+    def _reuse(self, recipe: Recipe) -> Iterator[Root]:
+        return iter(list(self._get([replace(recipe, reuse_only=True)])))
+
+    def _get(self, recipes: list[Recipe]) -> Iterator[Root]:
+        yield from self.open(
+            get_all(self.registry, self.root, recipes, self.timeout, self.on_unavailable)
+        )
+
+    def _stream(self, plan: parts.Plan) -> Iterator[Root]:
+        arriving = parts.Stream(self.registry, self.root, plan, self.timeout, self.on_unavailable)
+        yield from map(self._blocks_of, arriving)
+        self._accept(arriving.whole().directory)
+
+    def _accept(self, directory: Directory) -> None:
+        _check_agreement(self.registry, directory.snapshot)
+        self.snapshots[directory.snapshot.uri] = directory.snapshot.id
+
+    def _blocks_of(self, part: Directory) -> Root:
+        if not part.snapshot.format.startswith(blocks.FORMAT.rstrip("0123456789")):
+            raise Error(f"snapshot {part.snapshot.id} was not written by snapreg.tf.snapshot")
+        return self.root.child(part.snapshot.path)
+
+
+def _check_parts(datasets: list[Any]) -> None:
+    if not datasets:
         raise InvalidArgument("the list of parts is empty")
-    for index, part in enumerate(parts):
+    for index, part in enumerate(datasets):
         if not isinstance(part, tf.data.Dataset):
             raise TypeError(f"expected a tf.data.Dataset, not {type(part).__name__}")
         blocks.check_storable(part)
-        if part.element_spec != parts[0].element_spec:
+        if part.element_spec != datasets[0].element_spec:
             raise InvalidArgument(
                 f"part {index} has elements of {part.element_spec}, "
-                f"but part 0 has {parts[0].element_spec}"
+                f"but part 0 has {datasets[0].element_spec}"
             )
 
 
-def _recipe(
-    pipeline: HashedPipeline,
-    dataset: tf.data.Dataset,
-    name: str,
-    labels: Mapping[str, str] | None,
-    compression: str | None,
-) -> Recipe:
-    def build(directory: str) -> blocks.Written:
-        total = max(0, int(dataset.cardinality()))
-        return blocks.write(
-            pipeline.first_pass(),
-            directory,
-            compression=compression,
-            progress=lambda elements, size: report_progress(elements, total=total, bytes=size),
-        )
-
-    def describe(written: blocks.Written) -> pb.Snapshot:
-        found = pb.Snapshot(format=blocks.FORMAT, content_digest=written.digest)
-        found.record.version = int(blocks.FORMAT.rpartition("/")[2])
-        found.record.dtype.extend(written.dtypes)  # type: ignore[arg-type]
-        found.record.num_elements = found.metadata.cardinality = written.num_elements
-        found.metadata.element_spec = private.encode_spec(dataset.element_spec)
-        if not compression:  # the enum has no value for gzip
-            found.metadata.compression = DataServiceMetadata.COMPRESSION_OFF
-        for feature, proto in pipeline.var_len_features.items():
-            found.features[feature].CopyFrom(ours(VarLenFeatureProto, proto))
-        return found
-
-    return Recipe(pipeline.key, build, name, labels or {}, describe, lists_files=False)
-
-
-def _check_agreement(registry: Client, snapshots: Sequence[pb.Snapshot]) -> None:
+def _check_agreement(registry: Client, mine: pb.Snapshot) -> None:
     """Workers that shard different draws would repeat some elements and drop others.
 
     Each looks only after its own snapshot is on record, so of any two the later sees the earlier.
     """
-    if any(not mine.finalized_at for mine in snapshots):
+    if not mine.finalized_at:
         return  # the job is going on without the registry
-    for mine in snapshots:
-        for other in registry.list_snapshots(graph_hash=mine.record.graph_hash):
-            if other.content_digest not in ("", mine.content_digest) and _held(registry, other):
-                raise Diverged(
-                    f"Run {registry.run_id!r} has two versions of {mine.name or 'a dataset'}: "
-                    f"{mine.uri} and {other.uri}. The pipeline is random, so workers that shard it "
-                    "would repeat and drop elements. Set a seed (also on list_files and shuffle), "
-                    "or give all workers one shared root."
-                )
+    for other in registry.list_snapshots(graph_hash=mine.record.graph_hash):
+        if other.content_digest not in ("", mine.content_digest) and _held(registry, other):
+            raise Diverged(
+                f"Run {registry.run_id!r} has two versions of {mine.name or 'a dataset'}: "
+                f"{mine.uri} and {other.uri}. The pipeline is random, so workers that shard it "
+                "would repeat and drop elements. Set a seed (also on list_files and shuffle), "
+                "or give all workers one shared root."
+            )
 
 
 def _held(registry: Client, other: pb.Snapshot) -> bool:

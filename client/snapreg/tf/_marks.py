@@ -1,23 +1,27 @@
 """The name on the last stage of a snapshot's reader, by which any later graph knows it."""
 
-from typing import Literal, NamedTuple, cast
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 Split = Literal["files", "elements", "chosen"]
-
-_PREFIX = "snapreg_snapshot"
 
 
 class Mark(NamedTuple):
     digest: str  # of the elements
     size: int | None  # their number, if workers can be given even shares of them
     split: Split  # how tf.distribute splits the original, or that its user chose a policy
+    snapshots: Mapping[str, str]  # their ids, by URI
 
-    def name(self) -> str:
-        return f"{_PREFIX}_{self.digest}_{self.size}_{self.split}"
 
-    @classmethod
-    def parse(cls, name: str) -> "Mark | None":
-        if not name.startswith(_PREFIX):
-            return None
-        digest, size, split = name.split("_")[-3:]
-        return cls(digest, int(size) if size.isdigit() else None, cast(Split, split))
+_marks: dict[str, Callable[[], Mark]] = {}
+
+
+def new_name(mark: Callable[[], Mark]) -> str:
+    """`mark` may wait, for a snapshot that is still being built."""
+    _marks[name := f"snapreg_{uuid.uuid4().hex}"] = mark
+    return name
+
+
+def find(name: str) -> Mark | None:
+    return _marks[name]() if name in _marks else None

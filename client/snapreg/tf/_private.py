@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -67,19 +67,21 @@ def with_spec(dataset: Any, spec: Any) -> Any:
     return dataset_ops._RestructuredDataset(dataset, spec)
 
 
-def map_inline(dataset: Any, function: Callable[..., Any], *constants: Hashable) -> Any:
+def map_inline(
+    dataset: Any, function: Callable[..., Any], *constants: Hashable, captured: tuple[Any, ...] = ()
+) -> Any:
     """`Dataset.map` on the calling thread: several times faster for a handful of cheap ops.
 
-    Elements are tuples. `function` takes `constants` before an element's members.
+    Elements are tuples. `function` takes `constants`, an element's members, and `captured`.
     """
     options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, **_SYNCHRONOUS}
-    return _Stage(tf.raw_ops.MapDataset, dataset, function, constants, (), **options)
+    return _Stage(tf.raw_ops.MapDataset, dataset, function, constants, captured, **options)
 
 
 def flat_map(
     dataset: Any, function: Callable[..., Any], *constants: Hashable, captured: tuple[Any, ...] = ()
 ) -> Any:
-    """`Dataset.flat_map`, with a quicker start. `function` takes the `captured` tensors last."""
+    """`Dataset.flat_map`, with a quicker start and the arguments of `map_inline`."""
     return _Stage(tf.raw_ops.FlatMapDataset, dataset, function, constants, captured)
 
 
@@ -147,13 +149,37 @@ class _Stage(dataset_ops.UnaryDataset):  # type: ignore[misc]
         return self._spec
 
 
-def call_python(function: Callable[..., Any], arguments: list[Any], dtype: Any) -> Any:
+def token_of(function: Callable[..., Any]) -> str:
+    """What names a Python callback in a graph. It does not keep `function` alive."""
+    return str(script_ops._py_funcs.insert(function))
+
+
+def call_python(function: Callable[..., Any], arguments: list[Any], dtypes: Sequence[Any]) -> Any:
     """A stateless `tf.numpy_function` that lasts as long as `function` does.
 
     TensorFlow's own belongs to the default graph, which Keras's `clear_session` discards.
     """
-    token = script_ops._py_funcs.insert(function)
-    return tf.raw_ops.PyFuncStateless(input=arguments, token=token, Tout=[dtype])[0]
+    return tf.raw_ops.PyFuncStateless(input=arguments, token=token_of(function), Tout=list(dtypes))
+
+
+def poll_python(
+    function: Callable[..., Any], arguments: list[Any], dtypes: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Calls `function`, which gives vectors, until the first is not empty.
+
+    Destroying a tf.data iterator waits for a running callback, and Python's garbage collector may
+    do that on the very thread that the callback waits for. So a callback must never wait for long.
+    """
+    return tuple(
+        tf.while_loop(
+            lambda first, *_: tf.size(first) == 0,
+            lambda *_: [
+                tf.reshape(each, [-1]) for each in call_python(function, arguments, dtypes)
+            ],
+            [tf.constant([], dtype) for dtype in dtypes],
+            shape_invariants=[tf.TensorShape([None])] * len(dtypes),
+        )
+    )
 
 
 def before_auto_shard(hook: Callable[[Any, Any], Any]) -> None:

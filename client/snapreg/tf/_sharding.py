@@ -9,6 +9,7 @@ snapshot asks for DATA, and a hook changes that to FILE when the whole pipeline 
 """
 
 import logging
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -18,7 +19,7 @@ from snapreg.tf import _private as private
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.graph import Graph, Node, is_stage
 from snapreg.tf._hashing.randomness import is_sloppy, is_unordered, is_unseeded, options_of
-from snapreg.tf._marks import Mark, Split
+from snapreg.tf._marks import Mark, Split, new_name
 
 log = logging.getLogger("snapreg")
 
@@ -50,6 +51,7 @@ class Original(NamedTuple):
 
     options: Any = None
     by_file: bool = False
+    snapshots: Mapping[str, str] = {}  # the ids of those that now hold its elements, by URI
 
 
 UNKNOWN = Original()
@@ -60,14 +62,19 @@ def splits_by_file(graph: Graph) -> bool:
     return _flow(graph).by_file
 
 
-def mark(reader: Any, original: Original, digest: str, size: int | None) -> Any:
-    """The reader with the original's options, under a name that the hash and the hook know."""
+def mark(reader: Any, original: Original, identity: Callable[[], tuple[str, int | None]]) -> Any:
+    """The reader with the original's options, under a name that the hash and the hook know.
+
+    `identity` gives the digest and the size of its mark.
+    """
     options = tf.data.Options().merge(original.options or tf.data.Options())
     split: Split = "chosen"
     if options.experimental_distribute.auto_shard_policy == Policy.AUTO:
         options.experimental_distribute.auto_shard_policy = Policy.DATA
         split = "files" if original.by_file else "elements"
-    return reader.with_options(options, name=Mark(digest, size, split).name())
+    return reader.with_options(
+        options, name=new_name(lambda: Mark(*identity(), split, original.snapshots))
+    )
 
 
 def by_element(dataset: Any) -> Any:
@@ -113,7 +120,7 @@ def _choose_policy(dataset: Any, workers: Any) -> Any:
     if dataset.options().experimental_distribute.auto_shard_policy != Policy.DATA:
         return dataset
     try:
-        graph = Graph(dataset)
+        graph = Graph.of(dataset)
     except Unhashable as error:
         log.warning(
             "Any snapshot in this pipeline is split at its end: seed its shuffles. %s", error

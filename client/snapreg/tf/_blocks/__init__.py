@@ -3,6 +3,7 @@
 from snapreg.tf._blocks.manifest import FORMAT
 from snapreg.tf._blocks.reader import read
 from snapreg.tf._blocks.storable import check_storable
-from snapreg.tf._blocks.writer import Written, write
+from snapreg.tf._blocks.streaming import stream
+from snapreg.tf._blocks.writer import Written, check_compression, write
 
-__all__ = ["FORMAT", "Written", "check_storable", "read", "write"]
+__all__ = ["FORMAT", "Written", "check_compression", "check_storable", "read", "stream", "write"]

@@ -3,9 +3,7 @@
 Its stages show in users' iterator checkpoints, so adding or removing one breaks those.
 """
 
-import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +13,11 @@ from snapreg.tf import _private as private
 from snapreg.tf import _sharding as sharding
 from snapreg.tf._blocks import records
 from snapreg.tf._blocks.columns import columns_of, join
-from snapreg.tf._blocks.extents import Extent, block_starts, extents
-from snapreg.tf._blocks.manifest import Manifest, describe
+from snapreg.tf._blocks.extents import Extent
+from snapreg.tf._blocks.index import DTYPES, Index
 from snapreg.tf._blocks.packing import checksum
 
-_DOWNLOADS_AHEAD = 3
+DOWNLOADS_AHEAD = 3
 
 
 def read(
@@ -35,53 +33,33 @@ def read(
     """
     if not directories:
         raise ValueError("Give a list of one or more directories.")
-    with ThreadPoolExecutor(16) as pool:
-        manifests = list(pool.map(Manifest.load, directories))
-    spec = manifests[0].spec() if element_spec is None else element_spec
-    _check_specs(spec, directories, manifests)
-    flat_spec = private.components(spec)
-
-    if remote := directories[0].local_path("") is None:
-        records.remote_directories |= {directory.uri: directory for directory in directories}
-    table = extents(directories, manifests)
-    starts = block_starts(manifests)
-    count = sum(manifest.num_elements for manifest in manifests)
-    # Files whose blocks have no recorded sizes are large, and are downloaded whole.
-    unindexed = any("bytes" not in file for manifest in manifests for file in manifest.files)
+    index = Index.of(directories, element_spec)
     blocks = private.flat_map(
         sharding.worker_position(),
-        _share,
-        flat_spec,
-        remote,
-        1 if unindexed else _DOWNLOADS_AHEAD,
-        captured=(tf.constant(starts, tf.int64), *_as_tensors(table)),
+        share,
+        private.components(index.spec),
+        is_remote(directories[0]),
+        # Files whose blocks have no recorded sizes are large, and are downloaded whole.
+        DOWNLOADS_AHEAD if index.has_sizes else 1,
+        captured=tuple(map(tf.constant, index.arrays(), DTYPES)),
     )
+    counted = tf.data.experimental.assert_cardinality(index.count)
+    identity = index.identity()
+    return sharding.mark(elements(blocks, index.spec).apply(counted), original, lambda: identity)
 
+
+def is_remote(directory: Root) -> bool:
+    return directory.local_path("") is None
+
+
+def elements(blocks: Any, spec: Any) -> Any:
     dataset = private.unbatch(blocks.prefetch(2))
     if not all(column.stacked for column in columns_of(spec)):
-        dataset = private.map_inline(dataset, _element, flat_spec)
-    dataset = private.with_spec(dataset, spec).apply(tf.data.experimental.assert_cardinality(count))
-    digest = hashlib.sha256(" ".join(manifest.digest for manifest in manifests).encode())
-    return sharding.mark(dataset, original, digest.hexdigest(), None if unindexed else count)
+        dataset = private.map_inline(dataset, _element, private.components(spec))
+    return private.with_spec(dataset, spec)
 
 
-def _check_specs(spec: Any, directories: Sequence[Root], manifests: list[Manifest]) -> None:
-    checked = {describe(spec)["element_spec"]}
-    for directory, manifest in zip(directories, manifests, strict=True):
-        # Equal specs can be encoded differently, as with another name for a namedtuple class.
-        if manifest.element_spec not in checked and manifest.spec() != spec:
-            raise ValueError(f"{directory.uri} holds elements of {manifest.spec()}, not {spec}.")
-        checked.add(manifest.element_spec)
-
-
-def _as_tensors(table: list[Extent]) -> Extent:
-    dtypes = Extent(*[tf.string] * 3, *[tf.int64] * 5)
-    return Extent(
-        *(tf.constant([row[i] for row in table], dtype) for i, dtype in enumerate(dtypes))
-    )
-
-
-def _share(spec: Any, remote: bool, ahead: int, position: Any, starts: Any, *fields: Any) -> Any:
+def share(spec: Any, remote: bool, ahead: int, position: Any, starts: Any, *fields: Any) -> Any:
     """The parsed blocks that hold one worker's elements. A lone worker gets them all."""
     worker, workers = sharding.worker_and_count(position)
     begin, end = starts[-1] * worker // workers, starts[-1] * (worker + 1) // workers

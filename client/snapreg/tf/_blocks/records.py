@@ -44,8 +44,8 @@ def remote(extent: Extent) -> Any:
 
 def start_download(*fields: Any) -> tuple[Any, ...]:
     """Passes an extent on, once `remote` would find its download under way."""
-    started = private.call_python(_start, _request(fields), tf.bool)
-    with tf.control_dependencies([started]):
+    started = private.call_python(_start, _request(fields), [tf.bool])
+    with tf.control_dependencies(started):
         return tuple(map(tf.identity, fields))
 
 
@@ -64,19 +64,8 @@ def _request(fields: tuple[Any, ...]) -> list[Any]:
     return [extent.location, extent.compression, extent.offset, extent.size]
 
 
-def _wait_for(*fields: Any) -> tuple[Any]:
-    """Asks Python again and again, and never makes it wait for long.
-
-    Destroying a tf.data iterator waits for the running callback. Python's garbage collector may
-    do that on fsspec's I/O thread, so a callback that waited for that thread would never return.
-    """
-    (records,) = tf.while_loop(
-        lambda records: tf.size(records) == 0,
-        lambda _: [tf.reshape(private.call_python(_poll, _request(fields), tf.string), [-1])],
-        [tf.constant([], tf.string)],
-        shape_invariants=[tf.TensorShape([None])],
-    )
-    return (records,)
+def _wait_for(*fields: Any) -> tuple[Any, ...]:
+    return private.poll_python(_poll, _request(fields), [tf.string])
 
 
 def _start(*arguments: Any) -> bool:

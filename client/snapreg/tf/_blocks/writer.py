@@ -16,7 +16,6 @@ from typing import Any
 import tensorflow as tf
 
 from snapreg.errors import Unstorable
-from snapreg.tf import _private as private
 from snapreg.tf._blocks.manifest import Manifest, describe
 from snapreg.tf._blocks.packing import pack
 from snapreg.tf._blocks.records import FRAME_BYTES
@@ -33,7 +32,14 @@ class Written:
 
     num_elements: int
     digest: str
-    dtypes: list[int]
+
+
+def check_compression(compression: str | None) -> str:
+    """Its name as TensorFlow spells it."""
+    codec = (compression or "").upper()
+    if codec not in ("", "GZIP"):
+        raise ValueError(f'compression must be None or "gzip", not {compression!r}.')
+    return codec
 
 
 def write(
@@ -49,9 +55,7 @@ def write(
     the uncompressed bytes so far; an exception from it stops the write. After any exception the
     directory has no manifest, so `read` refuses it.
     """
-    codec = (compression or "").upper()
-    if codec not in ("", "GZIP"):
-        raise ValueError(f'compression must be None or "gzip", not {compression!r}.')
+    codec = check_compression(compression)
     check_storable(dataset)
 
     # The fastest level: the writer compresses on one thread while other jobs wait for it.
@@ -91,7 +95,7 @@ def write(
     Manifest(write_id, codec, num_elements, digest.hexdigest(), files, **describe(spec)).save(
         directory
     )
-    return Written(num_elements, digest.hexdigest(), private.runtime_dtypes(spec))
+    return Written(num_elements, digest.hexdigest())
 
 
 def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]], None, None]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from snapreg.errors import Unhashable
 from snapreg.tf._hashing import ops
+from snapreg.tf._hashing.computed_paths import report_paths
 from snapreg.tf._hashing.graph import Graph, Node, handle_name, is_handle, serialize
 from snapreg.tf._hashing.randomness import is_unseeded, moves_on
 
@@ -46,8 +47,11 @@ def _may_share_resources(graph: Graph) -> bool:
     return len(set(contents)) < len(contents)
 
 
-def rebuild(graph: Graph, original: tf.data.Dataset) -> tf.data.Dataset:
-    """A new dataset with resources of its own. Changes `graph` to name them."""
+def rebuild(graph: Graph, original: tf.data.Dataset, *, report: bool = False) -> tf.data.Dataset:
+    """A new dataset with resources of its own. Changes `graph` to name them.
+
+    With `report`, it tells the build that this thread runs of the paths that it computes.
+    """
     owners: dict[str, tf.Tensor] = {}  # by the old name, so stages that shared one still do
     for node in graph.main.nodes:
         if node.op not in ops.PASS_STATE:
@@ -62,10 +66,11 @@ def rebuild(graph: Graph, original: tf.data.Dataset) -> tf.data.Dataset:
             if is_handle(Node(proto, proto.op))
         )
         handle.attr("value").tensor.CopyFrom(fresh)
+    callback = report_paths(graph) if report else None
     variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.proto.SerializeToString())
     dataset = tf.data.experimental.from_variant(variant, original.element_spec)
     # Resources and Python callbacks last only as long as the dataset that made them.
-    dataset.snapreg_keep_alive = original, owners
+    dataset.snapreg_keep_alive = original, owners, callback
     return dataset
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.framework.dataset_metadata_pb2 import Metadata
 
 from snapreg.errors import Unhashable
-from snapreg.tf._marks import Mark
+from snapreg.tf import _marks as marks
 
 _IGNORE_EXTERNAL_STATE = 1  # blind_spots.py judges state, op by op
 
@@ -34,7 +35,7 @@ class Node:
     op: str
     inputs: dict[str, list[Edge]] = field(default_factory=dict)
     controls: list["Node"] = field(default_factory=list)
-    mark: Mark | None = None
+    mark: marks.Mark | None = None
 
     @property
     def edges(self) -> list[Edge]:
@@ -60,12 +61,16 @@ class Node:
             return None
         return [value for node in nodes for value in node.values()]
 
-    def values(self) -> list[Any]:
-        """The elements of a Const."""
+    def array(self) -> Any:
+        """The value of a Const."""
         tensor = self.attr("value").tensor
         # tf.make_ndarray cannot read the packed strings of these graphs.
         parsed = tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype)
-        return list(tf.reshape(parsed, [-1]).numpy())
+        return np.asarray(parsed.numpy(), parsed.dtype.as_numpy_dtype)
+
+    def values(self) -> list[Any]:
+        """The elements of a Const."""
+        return list(self.array().flat)
 
 
 @dataclass(eq=False)
@@ -82,12 +87,16 @@ class Body:
 class Graph:
     """The graph of a dataset, with the present contents of its variables and tables."""
 
-    def __init__(self, dataset: tf.data.Dataset) -> None:
+    @classmethod
+    def of(cls, dataset: tf.data.Dataset) -> "Graph":
         if not isinstance(dataset, tf.data.Dataset):
             raise Unhashable(f"Expected a tf.data.Dataset, not {type(dataset).__name__}.")
         if not tf.executing_eagerly():
             raise Unhashable("A pipeline can be hashed only in eager mode, outside tf.function.")
-        self.proto = serialize(tf.data.experimental.to_variant(dataset))
+        return cls(serialize(tf.data.experimental.to_variant(dataset)))
+
+    def __init__(self, proto: Any) -> None:
+        self.proto = proto
         results = [node.input[0] for node in self.proto.node if node.op == "_Retval"]
         self.main = _body(self.proto.node, [], results, [], compiled=False)
         library = {function.signature.name: function for function in self.proto.library.function}
@@ -204,7 +213,7 @@ def _body(
         for argument in op_definition(node.op).input_arg:
             node.inputs[argument.name] = [next(edges) for _ in range(_length(node, argument))]
         if node.op == "OptionsDataset":
-            node.mark = Mark.parse(Metadata.FromString(node.attr("metadata").s).name.decode())
+            node.mark = marks.find(Metadata.FromString(node.attr("metadata").s).name.decode())
         if node.mark:
             node.inputs = {"input_dataset": []}
     outputs, must_run = [edge(text) for text in results], in_written_order(effects)

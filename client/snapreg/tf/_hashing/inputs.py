@@ -11,8 +11,11 @@ from snapreg._keys.contents import outwait
 from snapreg._keys.sources import Found, scan_path
 from snapreg._storage.paths import absolute, is_remote
 from snapreg.errors import Unhashable
+from snapreg.tf._hashing import ops
+from snapreg.tf._hashing.paths import ReadPaths
 
-_FILE_URL = re.compile("^file://[^/]*")  # TensorFlow ignores the host
+KINDS_OF_READERS = ops.FILE_READERS, ops.DIRECTORY_READERS, ops.PATTERN_READERS
+FILE_URL = re.compile("^file://[^/]*")  # TensorFlow ignores the host
 _REQUESTS_AT_ONCE = 32
 
 
@@ -24,13 +27,17 @@ class GraphFiles:
     directories: list[str]
     patterns: list[str]
 
+    @classmethod
+    def of(cls, paths: ReadPaths) -> "GraphFiles":
+        return cls(*map(paths.given_to, KINDS_OF_READERS))
+
     def scan(self) -> Iterator[Found]:
         try:
             paths = self.files + tf.io.gfile.glob(self.patterns)
             paths += [path for directory in self.directories for path in _walk(directory)]
             for path in paths:
                 if not is_remote(path):
-                    yield from scan_path(path, absolute(_FILE_URL.sub("", path)))
+                    yield from scan_path(path, absolute(FILE_URL.sub("", path)))
             with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
                 yield from filter(None, pool.map(_find_url, filter(is_remote, paths)))
         except tf.errors.OpError as error:

@@ -47,14 +47,17 @@ class ReadPaths:
     """The paths that a graph's readers may open, and the readers whose paths are unknown."""
 
     def __init__(self, graph: Graph) -> None:
-        self.untraced = {node.op for node in graph.nodes() if _reads_untraceably(node)}
+        self.untraced = {node for node in graph.nodes() if _reads_untraceably(node)}
         self._graph = graph
         self._constants: dict[str, set[Node]] = defaultdict(set)
         self._calls: dict[tuple[Body, Value], tuple[Value, ...]] = {}
         self._call(graph.main, ())
 
+    def constants_given_to(self, readers: Iterable[str]) -> set[Node]:
+        return {node for op in readers for node in self._constants[op]}
+
     def given_to(self, readers: Iterable[str]) -> list[str]:
-        constants = {node for op in readers for node in self._constants[op]}
+        constants = self.constants_given_to(readers)
         return sorted({os.fsdecode(path) for node in constants for path in node.values()})
 
     def _call(self, body: Body, arguments: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -105,7 +108,7 @@ class ReadPaths:
             if isinstance(paths, frozenset):
                 self._constants[op] |= paths
             else:
-                self.untraced.add(op)
+                self.untraced.add(node)
         # The files that a pattern matches are found through the pattern.
         if op == "MatchingFiles":
             return frozenset()

@@ -1,6 +1,6 @@
 """Puts a pipeline's key together, or refuses to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,7 @@ from snapreg.errors import InputsChanged, Unhashable
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import blind_spots, changes_resources
 from snapreg.tf._hashing.callbacks import Callbacks, callback_digests, callback_ingredients
+from snapreg.tf._hashing.computed_paths import can_report
 from snapreg.tf._hashing.digest import graph_digest
 from snapreg.tf._hashing.features import read_features
 from snapreg.tf._hashing.first_pass import needs_copy, rebuild
@@ -37,41 +38,61 @@ class HashedPipeline:
         memo: str | None = None,
     ) -> None:
         """The parts of one dataset share `callbacks`, so that each function is walked once."""
-        graph = Graph(dataset)
+        graph = Graph.of(dataset)
         refuse_shared_draws(graph)
         paths = ReadPaths(graph)
         named = [] if sources is None else named_sources(sources)
         hidden = sorted(set(blind_spots(graph)))
-        _refuse(
-            hidden=hidden if version is None else [],
-            untraced=[] if named else sorted(paths.untraced),
-        )
-        found = GraphFiles(
-            files=paths.given_to(ops.FILE_READERS),
-            directories=paths.given_to(ops.DIRECTORY_READERS),
-            patterns=paths.given_to(ops.PATTERN_READERS),
-        )
-        self._dataset, self.graph = dataset, graph
-        python = (callbacks or Callbacks(version, ignore)).keys(graph)
-        self._has_hidden_state, self._started = bool(hidden or python), False
-        self._callbacks = callback_digests(python)  # only once: running them may change their state
-        self._digest = graph_digest(graph, self._callbacks)
         # A resource that is written to cannot be expected to stay the same. `version` vouches.
         self._read_only = not changes_resources(graph)
-        self._needs_copy = needs_copy(graph, read_only=self._read_only)
-        watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
-        ingredients = callback_ingredients(python) | {
-            "graph": self._digest,
+        untraced = set() if named else paths.untraced
+        _refuse(
+            hidden=hidden if version is None else [],
+            untraced=sorted({n.op for n in untraced if not (self._read_only and can_report(n))}),
+        )
+        self._dataset, self.graph, self._memo = dataset, graph, memo
+        self._computes_paths = bool(untraced)
+        self._python = (callbacks or Callbacks(version, ignore)).keys(graph)
+        self._has_hidden_state, self._started = bool(hidden or self._python), False
+        # Only once: running them may change their state.
+        self._callbacks = callback_digests(self._python)
+        self._digest = self.digest(graph)
+        self._needs_copy = needs_copy(graph, read_only=self._read_only) or self._computes_paths
+        self._ingredients = callback_ingredients(self._python) | {
             "element_spec": digest_value(_describe(dataset.element_spec), "element_spec"),
             "version": digest_value(version, "version"),
         }
-        self.key = Key.of(
-            ingredients,
-            [InputFiles([found, *named], memo)],
-            self._unchanged_graph if watch else None,
-            within=list(python.values()),
-        )
+        marks = [node.mark for node in graph.main.nodes if node.mark]
+        self._snapshots = dict(item for mark in marks for item in mark.snapshots.items())
+        self._named = InputFiles(named, memo)
+        watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
+        check = self._unchanged_graph if watch else None
+        self.key = self.key_of({"graph": self._digest}, [self.scan(GraphFiles.of(paths))], check)
+        self.element_spec = dataset.element_spec
         self.var_len_features = read_features(graph)
+
+    def digest(self, graph: Graph) -> str:
+        """Of this pipeline's graph, or of one made from it."""
+        return graph_digest(graph, self._callbacks)
+
+    def scan(self, files: GraphFiles) -> InputFiles:
+        return InputFiles([files], self._memo)
+
+    def key_of(
+        self,
+        ingredients: Mapping[str, str],
+        files: Sequence[InputFiles],
+        check_memory: Callable[[], object] | None = None,
+    ) -> Key:
+        """The key of the pipeline or of a part: these, with its code, version and sources."""
+        return Key.of(
+            {**self._ingredients, **ingredients},
+            [*files, self._named],
+            check_memory,
+            within=list(self._python.values()),
+            has_code=self._computes_paths,
+            snapshots=self._snapshots,
+        )
 
     def first_pass(self) -> tf.data.Dataset:
         """The data that `key` stands for, however often the dataset has been iterated before.
@@ -86,12 +107,15 @@ class HashedPipeline:
         self._started = True
         if not self._needs_copy:
             return self._dataset
-        graph = self._unchanged_graph() if self._read_only else Graph(self._dataset)
-        return rebuild(graph, self._dataset)
+        return self.copy(self._unchanged_graph() if self._read_only else Graph.of(self._dataset))
+
+    def copy(self, graph: Graph) -> tf.data.Dataset:
+        """A new dataset from this pipeline's graph, or from one made from it."""
+        return rebuild(graph, self._dataset, report=self._computes_paths)
 
     def _unchanged_graph(self) -> Graph:
-        graph = Graph(self._dataset)
-        if graph_digest(graph, self._callbacks) != self._digest:
+        graph = Graph.of(self._dataset)
+        if self.digest(graph) != self._digest:
             raise InputsChanged(
                 "A variable or lookup table that the pipeline uses changed after it was hashed. "
                 "Give it its final contents before taking the snapshot."
@@ -117,7 +141,7 @@ def graph_hash(
 
 def var_len_features(dataset: tf.data.Dataset) -> dict[str, VarLenFeatureProto]:
     """The sparse and ragged features that a pipeline parses from records, by name."""
-    return read_features(Graph(dataset))
+    return read_features(Graph.of(dataset))
 
 
 def _refuse(hidden: list[str], untraced: list[str]) -> None:
