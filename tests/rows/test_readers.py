@@ -92,3 +92,16 @@ def test_a_pickle_holds_no_rows(make):
 def test_importing_snapreg_loads_neither_arrow_nor_torch(job):
     program = "import snapreg, sys; print({'pyarrow', 'numpy', 'torch'} & {*sys.modules})"
     assert job(program).finish() == ["set()"]
+
+
+def test_a_program_may_end_in_mid_stream(server, registry, job, tmp_path):
+    program = """
+        import sys, snapreg
+
+        def large(n):
+            return ({"x": bytes(2**20)} for _ in range(500 if n else 1))
+
+        print(len(snapreg.rows(large, range(2), sys.argv[1], stream=True)[0]["x"]))
+    """
+    assert job(program, tmp_path / "root", SNAPREG_ADDRESS=server.address).finish() == ["1048576"]
+    assert not list(registry.list_snapshots(state=snapreg.WRITING))

@@ -4,6 +4,7 @@ Each value is copied as it comes, since a generator may fill the same dict or ar
 """
 
 import io
+import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
@@ -36,7 +37,7 @@ class Column:
         return self._values.add(value)
 
     def extend(self, values: Sequence[Any]) -> int:
-        if isinstance(self._values, _Numbers) and {*map(type, values)} == {self._type}:
+        if {*map(type, values)} == {self._type}:
             return self._values.extend(values)
         return sum(map(self.add, values))
 
@@ -104,6 +105,9 @@ class _Values(ABC):
     @abstractmethod
     def add(self, value: Any) -> int: ...
 
+    def extend(self, values: Sequence[Any]) -> int:
+        return sum(map(self.add, values))
+
     @abstractmethod
     def add_blank(self) -> int:
         """Takes the place of a None."""
@@ -149,8 +153,9 @@ class _Numbers(_Values):
 
     def extend(self, values: Sequence[Any]) -> int:
         try:
-            self._numbers += array(self._numbers.typecode, values)
-        except OverflowError:
+            # Quicker than the array's own conversion.
+            self._numbers.frombytes(struct.pack(f"{len(values)}{self._numbers.typecode}", *values))
+        except struct.error:
             raise Mismatch("holds an int that does not fit in 64 bits") from None
         return 8 * len(values)
 
@@ -210,9 +215,11 @@ class _Text(_Bytes):
 
     def add(self, value: Any) -> int:
         try:
-            return _Bytes.add(self, value.encode())
+            size = self._data.write(value.encode())
         except UnicodeEncodeError:
             raise Mismatch("holds text that is not valid Unicode. Give it as bytes") from None
+        self._ends.append(self._ends[-1] + size)
+        return size + 8
 
 
 class _Arrays(_Bytes):
@@ -299,7 +306,9 @@ class _Dicts(_Values):
             raise fields.differing_keys([*value], [*members])
         try:
             for key, member in value.items():
-                size += members[key].add(member)
+                column = members[key]  # its usual case is spelt out, which saves a call
+                into = column._values if type(member) is column._type else column
+                size += into.add(member)
         except KeyError:
             raise fields.differing_keys([*value], [*members]) from None
         except Mismatch as mismatch:
