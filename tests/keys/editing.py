@@ -5,6 +5,7 @@ imported the libraries, and that have different hash seeds.
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -15,6 +16,7 @@ import sys
 import time
 import traceback
 import uuid
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 ENDING = "\nfrom tests.keys.editing import report\nreport(make, globals().get('ARGS', []))\n"
@@ -79,7 +81,10 @@ class Runner(contextlib.AbstractContextManager):
 
 
 def serve(libraries):
-    for name in libraries:
+    # Each run imports snapreg, which would take most of its time if it had to compile it too.
+    compiled = functools.cache(lambda source, path: compile(source, path, "exec"))
+    SourceFileLoader.source_to_code = staticmethod(compiled)
+    for name in [*libraries, "importlib.metadata", "multiprocessing.util", "tempfile"]:
         __import__(name)
     # Each run imports snapreg anew, or it would take itself for a job's fork and start a relay.
     for name in [name for name in sys.modules if name.partition(".")[0] == "snapreg"]:
