@@ -87,7 +87,9 @@ class Writer:
         if len(set(names := batch.schema.names)) != len(names) or not names:
             raise Mismatch("needs columns, with different names")
         # A file cannot change a dictionary from one batch to the next.
-        columns = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch]
+        columns = [
+            c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns
+        ]
         if is_small := (size := batch.nbytes) < _SMALL_BYTES:
             columns = [pa.concat_arrays([c]) for c in columns]  # a copy: it may be filled again
         batch = pa.RecordBatch.from_arrays(columns, names)

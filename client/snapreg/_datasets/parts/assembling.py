@@ -29,6 +29,7 @@ from snapreg._storage.base import Root
 from snapreg.errors import Busy, Diverged, InvalidArgument, NotFound, Unavailable
 from snapreg.v1.resources_pb2 import Progress, Snapshot
 
+_LAG = 2 * 10**9  # of a file's time behind the clock, in ns
 _MOST_TASKS = 256  # handed to an executor at a time, since each carries the function
 
 
@@ -73,7 +74,7 @@ class Assembly:
         self._parts: dict[int, Directory] = {}
         self._reads: dict[tuple[str, str], Read] = {}  # by all the parts' builds
         self._delivered = 0
-        self._started = time.time_ns() - 2 * 10**9  # a file's time may lag
+        self._checked_at = time.time_ns() - _LAG
         self._line = progress.Display(is_outer=True)
         self._title = f"the parts of {plan.name!r}" if plan.name else "parts"
 
@@ -234,8 +235,8 @@ class Assembly:
         for location in as_key(self._recipe(index).key).locations():
             with suppress(OSError):  # a URL has no time, and is checked at the end
                 newest = max(newest, os.stat(location).st_ctime_ns)
-        if newest > self._started:
-            self._started = newest
+        if newest > self._checked_at:
+            self._checked_at = max(newest, time.time_ns() - _LAG)
             self._check_inputs(index)
 
     def _check_inputs(self, count: int) -> None:
