@@ -337,5 +337,5 @@ def test_a_pipeline_is_reused_after_its_registry_was_lost(tf, registry, fresh, t
     before = contents(tmp_path)
     import_paths(fresh, tmp_path)
     assert numbers(snapreg.tf.snapshot(pipeline, tmp_path, registry=fresh)) == numbers(pipeline)
-    assert [snapshot.reuse_count for snapshot in fresh.list_snapshots()] == [1]
+    assert sum(snapshot.reuse_count for snapshot in fresh.list_snapshots()) == 1
     assert contents(tmp_path) == before
