@@ -1,14 +1,12 @@
 """A registry for training jobs: one job makes a dataset, and the rest reuse it."""
 
-from snapreg._cached import cached
+import importlib
+from typing import TYPE_CHECKING
+
 from snapreg._client import Client
 from snapreg._common.version import VERSION as __version__
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
-from snapreg._keys.making import make_key
-from snapreg._keys.sources import content
-from snapreg._rows.making import rows
-from snapreg._rows.reading import Rows
 from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,
@@ -55,6 +53,13 @@ from snapreg.v1.tensorflow_pb2 import (
     SnapshotMetadataRecord,
     VarLenFeatureProto,
 )
+
+if TYPE_CHECKING:
+    from snapreg._cached import cached
+    from snapreg._keys.making import make_key
+    from snapreg._keys.sources import content
+    from snapreg._rows.making import rows
+    from snapreg._rows.reading import Rows
 
 WRITING = SnapshotState.SNAPSHOT_STATE_WRITING
 FINALIZED = SnapshotState.SNAPSHOT_STATE_FINALIZED
@@ -121,3 +126,22 @@ __all__ = [
     "report_progress",
     "rows",
 ]
+
+# Loaded at first use, so that a job or a command that only asks the registry starts quickly.
+_LAZY = {
+    "cached": "snapreg._cached",
+    "make_key": "snapreg._keys.making",
+    "content": "snapreg._keys.sources",
+    "rows": "snapreg._rows.making",
+    "Rows": "snapreg._rows.reading",
+}
+
+if not TYPE_CHECKING:  # or a misspelt name would pass for a lazy one
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'snapreg' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module(_LAZY[name]), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 
 from snapreg._client import Client
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import OnUnavailable, get_all
+from snapreg._datasets.directory import Directory, OnUnavailable
+from snapreg._datasets.getting import get_all
 from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.keys import Key

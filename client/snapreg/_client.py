@@ -4,9 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from snapreg._datasets import materialize, retirement
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import OnUnavailable
+from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._rpc.client import RegistryClient
 from snapreg.v1.resources_pb2 import Snapshot
 
@@ -58,6 +56,8 @@ class Client(RegistryClient):
             LeaseLost: This job's build was taken over twice.
             Exception: Whatever `build` raises. The key is freed for another job.
         """
+        from snapreg._datasets import materialize  # slow to import, with all that makes keys
+
         return materialize.one(
             self, key, root, build, name, labels, timeout, on_unavailable, direct, storage_options
         )
@@ -86,6 +86,8 @@ class Client(RegistryClient):
         Returns:
             The directories by key, in the order of `builds`.
         """
+        from snapreg._datasets import materialize
+
         return materialize.many(
             self, builds, root, name, labels, timeout, on_unavailable, direct, storage_options
         )
@@ -106,6 +108,8 @@ class Client(RegistryClient):
             NotFound: No snapshot has this id.
             WrongState: It never finished. Abort it instead.
         """
+        from snapreg._datasets import retirement
+
         return retirement.invalidate(self, snapshot_id, reason)
 
     def __enter__(self) -> "Client":

@@ -11,8 +11,7 @@ from google.protobuf.message import Message
 from snapreg import _client
 from snapreg._common.states import State
 from snapreg._datasets import materialize, retirement
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import OnUnavailable
+from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._rpc import client as blocking
 from snapreg._rpc import operations
 from snapreg._rpc.aio_transport import AioTransport

@@ -73,6 +73,16 @@ def test_importing_it_loads_nothing_heavy(database):
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+def test_keys_and_datasets_are_loaded_at_first_use(database):
+    code = """
+import snapreg, sys
+print([name in sys.modules for name in ("snapreg._keys", "snapreg._datasets.getting")])
+print("rows" in dir(snapreg), snapreg.rows.__name__, hasattr(snapreg, "rowz"))
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert said.splitlines() == ["[False, False]", "True rows False"]
+
+
 def test_leaving_a_claim_without_finalizing_aborts_it(registry):
     with pytest.raises(ZeroDivisionError), registry.claim("h"):
         raise ZeroDivisionError("NUL \0, a lone \udc80, and too much: " + "é" * 2000)

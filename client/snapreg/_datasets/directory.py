@@ -1,11 +1,13 @@
-"""What `materialize` returns."""
+"""The types in `materialize`'s signature."""
 
-from typing import Any
+from typing import Any, Literal
 
 from snapreg._rpc.session import Pin, Session
 from snapreg._storage.base import Root
-from snapreg._storage.roots import open_root
+from snapreg._storage.paths import is_remote
 from snapreg.v1.resources_pb2 import Snapshot
+
+OnUnavailable = Literal["raise", "compute"]
 
 
 class Directory(str):
@@ -37,7 +39,7 @@ class Directory(str):
             Misuse: Its client is closed.
             OSError: The store or the local disk failed.
         """
-        if open_root(self).local_path("") is not None:
+        if not is_remote(self):
             return self
         if self._copy is None or (self._copy._pin and self._copy._pin.released):
             self._copy = self._download()

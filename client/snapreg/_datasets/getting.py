@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Literal
 
 from snapreg._datasets import (
     building,
@@ -21,7 +20,7 @@ from snapreg._datasets import (
     volumes,
 )
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.directory import Directory
+from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.links import LinkedInputs
 from snapreg._keys.keys import Key, as_key
 from snapreg._keys.watching import note_inputs
@@ -36,8 +35,6 @@ from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
 from snapreg.v1.resources_pb2 import Snapshot
 
 log = logging.getLogger("snapreg")
-
-OnUnavailable = Literal["raise", "compute"]
 
 # While waiting for one part, how often to look whether another has lost its writer.
 POLL_SECONDS = 5.0

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from snapreg._common.misses import PART_LABEL
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import OnUnavailable, get_all
+from snapreg._datasets.directory import Directory, OnUnavailable
+from snapreg._datasets.getting import get_all
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.paths import StrPath
 from snapreg._storage.roots import StorageOptions, open_root

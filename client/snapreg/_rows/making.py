@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from snapreg._client import Client
 from snapreg._datasets import parts
-from snapreg._datasets.getting import OnUnavailable
+from snapreg._datasets.directory import OnUnavailable
 from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.making import Ignore, reusable

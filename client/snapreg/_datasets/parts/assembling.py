@@ -13,8 +13,8 @@ from snapreg._common import limits
 from snapreg._common.parts import PARTS_BYTES_LABEL, WHOLE_FORMAT
 from snapreg._datasets import layout, progress, recorded, wholes
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import POLL_SECONDS, Getter, OnUnavailable
+from snapreg._datasets.directory import Directory, OnUnavailable
+from snapreg._datasets.getting import POLL_SECONDS, Getter
 from snapreg._datasets.parts import remote
 from snapreg._datasets.parts.plans import Plan, Whole, parts_of
 from snapreg._keys.digests import digest_json

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 
-from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import OnUnavailable
+from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.parts.assembling import Assembly
 from snapreg._datasets.parts.plans import Plan, Whole
 from snapreg._keys import watching
