@@ -138,6 +138,55 @@ def test_a_value_that_changes_under_a_stream_stores_nothing_wrong(make, files):
     assert words(make(shout, files)) == [word + "!" for word in ALL]
 
 
+def test_an_input_that_changes_under_a_stream_stores_nothing_wrong(make, files):
+    gate, given = Gate(), {"word": "old", "more": ["old"]}
+
+    def late(example):
+        list(gate.split(files[1]))
+        return example
+
+    rows = make(late, [given], stream=True)
+    gate.reached.wait(60)
+    given["more"][0] = "new"
+    gate.opened.set()
+    with pytest.raises(snapreg.InputsChanged, match="The input"):
+        len(rows)
+    assert make(late, [{"word": "old", "more": ["old"]}])[0]["more"] == ["old"]
+
+
+def test_changing_directory_under_a_stream_stores_nothing_wrong(make, files, monkeypatch, tmp_path):
+    gate = Gate()
+    (tmp_path / "b").write_text("other")
+    monkeypatch.chdir(files[1].parent)
+    rows = make(gate.split, [Path("b")], stream=True)
+    gate.reached.wait(60)
+    monkeypatch.chdir(tmp_path)
+    gate.opened.set()
+    with pytest.raises(snapreg.InputsChanged, match="working directory"):
+        len(rows)
+    monkeypatch.chdir(files[1].parent)
+    assert words(make(gate.split, [Path("b")])) == ["b1", "b2"]
+
+
+def test_a_function_may_add_to_the_dict_that_it_is_given(make):
+    def shout(example):
+        example["word"] += "!"
+        return example
+
+    assert words(make(shout, [{"word": "a"}] * 2, stream=True)) == ["a!", "a!"]
+
+
+@pytest.mark.parametrize("first", [lambda text: text[0], lambda text: next(iter(text))])
+def test_no_error_of_a_stream_looks_like_its_end(make, first):
+    class Wrapper:  # as PyTorch's `Subset`, which Python iterates by index
+        def __getitem__(self, index):
+            return rows[index]
+
+    rows = make(lambda text: {"word": first(text)}, ["a", "", "c"], stream=True)
+    with pytest.raises(RuntimeError, match=r"IndexError|StopIteration"):
+        list(Wrapper())
+
+
 def test_releasing_a_stream_stops_it(make, registry, files):
     gate = Gate()
     rows = make(gate.split, files, stream=True)

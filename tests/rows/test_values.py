@@ -126,6 +126,12 @@ def test_a_row_is_the_readers_own_and_views_are_read_only(make):
     assert not any(view.flags.writeable for view in next(rows.batches(2))["x"])
 
 
+@pytest.mark.parametrize("index", ["x", slice(1), [0]])
+def test_an_index_that_is_no_number_is_pointed_elsewhere(make, index):
+    with pytest.raises(TypeError, match="to_arrow"):
+        make(lambda n: {"x": n}, [1])[index]
+
+
 def test_arrow_batches_keep_their_types(make):
     table = pa.table(
         {

@@ -50,7 +50,13 @@ class Rows:
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         """A row as it was given. Its arrays are copies."""
-        row = operator.index(index)
+        try:
+            row = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"rows[i] takes one row's number, not a {type(index).__name__}. For columns or "
+                "slices, use rows.to_arrow() or snapreg.hf.load(rows)."
+            ) from None
         if row < 0:
             row += len(self)
         if not 0 <= row < self._available(row + 1):
@@ -175,7 +181,10 @@ class Rows:
         """Waits for that many rows, or for the end. Returns how many there are so far."""
         ends = self._ends
         while not self._whole and (not ends or ends[-1] < wanted):
-            self._take_next()
+            try:
+                self._take_next()
+            except (IndexError, StopIteration) as error:  # a loop would take these for the end
+                raise RuntimeError(f"building the rows raised {error!r}") from error
         return ends[-1] if ends else 0
 
     def _take_next(self) -> None:

@@ -53,14 +53,17 @@ class Recipes:
 
     def of(self, inputs: Sequence[Any]) -> Recipe:
         key = self._keys.of_each(inputs, FORMAT)
-        return Recipe(key, functools.partial(self._write, inputs), describe=self._describe)
+        describe = functools.partial(self._describe, inputs, key)
+        return Recipe(key, functools.partial(self._write, inputs), describe=describe)
 
     def _write(self, inputs: Sequence[Any], directory: str) -> int:
         with closing(Writer(directory)) as writer:
             value = None
             try:
                 for value in inputs:
-                    writer.add(_items(self._call.function(value)))
+                    # A function may add to a dict and return it, which is no change of input.
+                    given = value.copy() if type(value) is dict else value
+                    writer.add(_items(self._call.function(given)))
                 writer.flush()
             except fields.Mismatch as mismatch:
                 raise _unstorable(value, mismatch) from None
@@ -73,12 +76,18 @@ class Recipes:
                 raise
         return writer.rows
 
-    def _describe(self, rows: int) -> Snapshot:
+    def _describe(self, inputs: Sequence[Any], key: str, rows: int) -> Snapshot:
         if self._first and (now := self._call.keys().of_function()) != self._first:
             raise InputsChanged(
                 "What the function uses changed while its rows were being built: "
                 f"{differing(now.ingredients, self._first.ingredients)}. Leave it as it is until "
                 "they are. If it does not decide the data, put its name in ignore=."
+            )
+        if self._first and self._keys.of_each(inputs, FORMAT) != key:
+            raise InputsChanged(
+                f"The input {_name(inputs[0])}{_others(len(inputs) - 1)} changed while its rows "
+                "were being built. Leave the inputs and the working directory as they are until "
+                "the stream is built."
             )
         part = Snapshot(format=FORMAT)
         part.record.num_elements = rows
@@ -131,8 +140,11 @@ def _items(result: Any) -> Iterable[Any]:
 
 
 def _unstorable(value: Any, mismatch: fields.Mismatch, more: int = 0) -> Unstorable:
-    others = f" and the {more:,} after it" if more else ""
-    return Unstorable(f"In the rows of the input {_name(value)}{others}, {mismatch}.")
+    return Unstorable(f"In the rows of the input {_name(value)}{_others(more)}, {mismatch}.")
+
+
+def _others(count: int) -> str:
+    return f" and the {count:,} after it" if count else ""
 
 
 def _name(value: Any) -> str:
