@@ -51,7 +51,7 @@ def _report(paths: Iterable[bytes]) -> None:
             f"The pipeline computes the URL {url!r}, and a change there would go unseen. "
             "Pass sources= with such files, their directories or glob patterns."
         )
-    sys.audit(READ_EVENT, texts)
+    sys.audit(READ_EVENT, "file", texts)
 
 
 def _insert_callback(function: Any, reader: Node, token: str) -> None:
