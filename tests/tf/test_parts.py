@@ -41,6 +41,10 @@ def rows():
     return Dataset.from_tensor_slices({"x": tf.eye(7), "name": [b"a\0", b""] * 3 + [b"c"]})
 
 
+def digits():
+    return Dataset.from_tensor_slices(list("1x2y3"))
+
+
 def python(function, **options):
     return lambda x: tf.ensure_shape(tf.numpy_function(function, [x], tf.int64, **options), [])
 
@@ -61,6 +65,7 @@ DIVIDED = {
     "a seeded listing": lambda: Dataset.list_files("*.txt", seed=1).map(tf.io.read_file),
     "a shard of a shuffle": lambda: rows().shuffle(3, 1).shard(2, 1).take(3).map(lambda x: x),
     "errors, ignored": lambda: Dataset.range(-2, 3).map(lambda x: 6 // x).ignore_errors(),
+    "errors after a selection": lambda: digits().skip(2).map(tf.strings.to_number).ignore_errors(),
     "a table and a cache": lambda: through_a_table().cache(),
     "stateless Python": lambda: Dataset.range(4).map(python(abs, stateful=False)),
 }
@@ -86,6 +91,8 @@ UNDIVIDED = {
     "seeded draws": lambda: rows().map(lambda _: tf.random.uniform([], seed=1)),
     "stateful=False": lambda: Dataset.range(4).map(python(abs)),
     "computes nothing": rows,
+    "ignore_errors": lambda: digits().map(tf.strings.to_number).take(2).enumerate().ignore_errors(),
+    "read twice": lambda: Dataset.zip((digits().shuffle(5, 1),) * 2).map(tf.add),
 }
 
 
@@ -93,6 +100,16 @@ UNDIVIDED = {
 def test_a_stage_that_looks_beyond_one_element_prevents_the_cut(reason):
     with pytest.raises(NotDivided, match=reason):
         divide(HashedPipeline(plain(UNDIVIDED[reason])()))
+
+
+def test_equal_inputs_get_unseeded_draws_of_their_own(snapshot):
+    def noise(count):
+        draw = plain(lambda _: tf.random.uniform([], dtype=tf.float64))
+        return values(snapshot(Dataset.from_tensor_slices([0] * count).map(draw)))
+
+    train, validation = noise(3), noise(2)
+    assert len({*train, *validation}) == 5
+    assert noise(3) == train
 
 
 def test_the_log_names_that_stage(snapshot, caplog):

@@ -8,7 +8,7 @@ import copy
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import tensorflow as tf
 from snapreg._keys.digests import digest_json
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import blind_spots, is_unknown_state
-from snapreg.tf._hashing.graph import Graph, Node, is_stage
+from snapreg.tf._hashing.graph import Graph, Node, handle_name, is_stage
 from snapreg.tf._hashing.inputs import KINDS_OF_READERS, GraphFiles
 from snapreg.tf._hashing.paths import ReadPaths
 from snapreg.tf._hashing.randomness import is_unseeded, moves_on
@@ -44,6 +44,8 @@ class _Trace:
     one_to_one: bool = True  # each element comes from `step` rows
     step: int = 1  # a cut may fall only on a multiple of this
     selections: list[Node] = field(default_factory=list)  # stages that `sources` accounts for
+    may_fail: bool = False  # a function has been applied
+    selects_results: bool = False  # a selection follows one, and does not count its failures
 
     @property
     def length(self) -> int:
@@ -159,7 +161,8 @@ def _trace(graph: Graph) -> _Trace:
         raise NotDivided(hidden)
     last = graph.main.results[0].node
     traces: dict[Node, _Trace] = {}
-    for stage in _stages(last):
+    _check_shuffles(stages := _stages(last))
+    for stage in stages:
         _check_functions(graph, stage)
         inputs = [traces[edge.node] for edge in stage.edges if edge.node in traces]
         trace = _combine(stage, inputs) if inputs else _source(stage)
@@ -175,6 +178,16 @@ def _stages(last: Node) -> list[Node]:
     for stage in stages:
         stages += [edge.node for edge in stage.edges if is_stage(edge.node)]
     return stages[::-1]
+
+
+def _check_shuffles(stages: list[Node]) -> None:
+    generators = [
+        handle_name(stage.inputs["seed_generator"][0].node)
+        for stage in stages
+        if "seed_generator" in stage.inputs and moves_on(stage)
+    ]
+    if len(set(generators)) < len(generators):
+        raise NotDivided("one shuffle() is read twice, and gives another order each time")
 
 
 def _check_functions(graph: Graph, stage: Node) -> None:
@@ -208,11 +221,13 @@ def _source(stage: Node) -> _Trace:
 def _combine(stage: Node, inputs: list[_Trace]) -> _Trace | None:
     trace = inputs[0]
     by_row = all(each.one_to_one and each.step == 1 for each in inputs)
-    if stage.op in _NO_EFFECT or stage.op in ops.MAPS or stage.op == "ParseExampleDatasetV2":
+    if stage.op in _NO_EFFECT:
         return trace
+    if stage.op in ops.MAPS or stage.op == "ParseExampleDatasetV2":
+        return replace(trace, may_fail=True)
     if stage.op in _ONE_TO_MANY:
-        # What a batch loses to an error depends on where the batch begins.
-        if stage.op == "IgnoreErrorsDataset" and trace.step > 1:
+        # An error shifts the batches and selections that follow it.
+        if stage.op == "IgnoreErrorsDataset" and (trace.step > 1 or trace.selects_results):
             return None
         if "cycle_length" in stage.inputs and stage.constant("cycle_length") != [1]:
             raise NotDivided("interleave() mixes the elements of several inputs")
@@ -224,14 +239,22 @@ def _combine(stage: Node, inputs: list[_Trace]) -> _Trace | None:
     if stage.op == "ZipDataset" and by_row:
         length = min(each.length for each in inputs)
         sources = {node: rows[:length] for each in inputs for node, rows in each.sources.items()}
-        return _Trace(sources, selections=[node for each in inputs for node in each.selections])
+        return _Trace(
+            sources,
+            selections=[node for each in inputs for node in each.selections],
+            may_fail=any(each.may_fail for each in inputs),
+            selects_results=any(each.selects_results for each in inputs),
+        )
     if stage.op in _SELECTIONS and by_row:
         chosen = _chosen(stage, trace)
         sources = {
             node: rows[chosen] if isinstance(chosen, slice) else np.asarray(rows)[chosen]
             for node, rows in trace.sources.items()
         }
-        return _Trace(sources, selections=[*trace.selections, stage])
+        selections = [*trace.selections, stage]
+        return replace(
+            trace, sources=sources, selections=selections, selects_results=trace.may_fail
+        )
     return None
 
 

@@ -14,6 +14,7 @@ from snapreg._datasets import parts
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
+from snapreg._keys.digests import digest_json
 from snapreg._rpc.messages import ours
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _private as private
@@ -21,6 +22,7 @@ from snapreg.tf._cutting import Cut, NotDivided
 from snapreg.tf._hashing import HashedPipeline
 from snapreg.tf._hashing.inputs import GraphFiles
 from snapreg.tf._hashing.paths import ReadPaths
+from snapreg.tf._hashing.randomness import is_unseeded
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
@@ -77,10 +79,13 @@ class Recipes:
             return None
         common = pipeline.scan(GraphFiles.of(ReadPaths(cut.template)))
         graph = pipeline.digest(cut.template)
+        draws = any(map(is_unseeded, cut.template.nodes()))
 
         def part(index: int) -> Recipe:
             span = spans[index].start, spans[index].stop
             ingredients = {"graph": graph, "source": cut.digest(*span)}
+            if draws:  # equal inputs get draws of their own, in this dataset and in any other
+                ingredients["draw"] = digest_json([pipeline.key, index])
             key = pipeline.key_of(ingredients, [common, pipeline.scan(cut.files(*span))])
             return self._recipe(pipeline, key, lambda: pipeline.copy(cut.graph(*span)))
 
