@@ -1,7 +1,5 @@
 import pytest
 
-import snapreg
-
 
 @pytest.fixture
 def database(tmp_path):
@@ -12,6 +10,8 @@ def database(tmp_path):
 @pytest.fixture
 def snapshot(registry, tmp_path):
     """`snapreg.tf.snapshot`, on a root and a registry of this test's own."""
+    import snapreg.tf
+
     return lambda dataset, root="root", registry=registry, **options: snapreg.tf.snapshot(
         dataset, tmp_path / root, registry=registry, **options
     )
