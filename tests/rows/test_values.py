@@ -156,6 +156,40 @@ def test_arrow_batches_keep_their_types(make):
     assert next(rows.batches(3))["pair"].shape == (3, 2)
 
 
+def test_rows_keep_their_values_on_a_way_through_arrow(make):
+    first = make(each, [ROWS])
+    again = make(lambda start: first.to_arrow().slice(start), [0, 1])
+    assert exact(list(again)) == exact(ROWS + ROWS[1:])
+
+
+def test_a_column_that_was_cast_is_not_read_as_its_old_type(make):
+    def widen(rows):
+        table = rows.to_arrow()
+        return table.cast(pa.schema([table.field("x").with_type(pa.large_list(pa.float64()))]))
+
+    first = make(each, [[{"x": np.float32([1, 2])}]])
+    assert exact(make(widen, [first])[0]) == exact({"x": np.float64([1, 2])})
+
+
+def test_arrow_tensors_keep_their_shape(make):
+    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    rows = make(lambda x: pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(x)}), [images])
+    assert exact(rows[1]["x"]) == exact(images[1])
+    assert exact(next(rows.batches(2))["x"]) == exact(images)
+
+
+def test_arrow_tensors_may_be_permuted_or_missing(make):
+    def tensors(_):
+        lists = pa.array([None, range(6)], pa.list_(pa.int8(), 6))
+        kind = pa.fixed_shape_tensor(pa.int8(), [1, 2, 3], permutation=[2, 0, 1])
+        return pa.table({"x": pa.ExtensionArray.from_storage(kind, lists), "y": lists})
+
+    missing, row = make(tensors, [0])
+    assert missing == {"x": None, "y": None}
+    assert exact(row["x"]) == exact(np.int8([[[0, 3]], [[1, 4]], [[2, 5]]]))
+    assert exact(row["y"]) == exact(np.arange(6, dtype=np.int8))
+
+
 @pytest.mark.parametrize("inputs", [[], [[], []]])
 def test_there_may_be_no_rows(make, inputs):
     rows = make(each, inputs)

@@ -54,9 +54,16 @@ def _reader(column: pa.Field, array: pa.Array) -> Reader:
         return _dicts(array)
     if kind in (pa.large_string(), pa.string(), pa.large_binary(), pa.binary()):
         return _strings(array)
-    if pa.types.is_fixed_size_list(kind) and _holds_numbers(array):
-        items = _numbers(array.values).reshape(len(array), kind.list_size)
-        return Reader(lambda i: items[i].copy(), items.__getitem__, lambda: items)
+    is_tensor = isinstance(kind, pa.FixedShapeTensorType)
+    if is_tensor or pa.types.is_fixed_size_list(kind):
+        lists = array.storage if is_tensor else array
+        # `flatten` leaves out the items that only take the place of a None.
+        if fields.is_number(kind.value_type) and not lists.flatten().null_count:
+            shape = kind.shape if is_tensor else [kind.list_size]
+            items = _numbers(lists.values).reshape(len(array), *shape)
+            if is_tensor and kind.permutation:
+                items = items.transpose(0, *(axis + 1 for axis in kind.permutation))
+            return Reader(lambda i: items[i].copy(), items.__getitem__, lambda: items)
     return Reader(lambda i: array[i].as_py(), lambda i: array[i].as_py())
 
 

@@ -92,6 +92,19 @@ def _is_plain(dtype: np.dtype, kinds: str) -> bool:
     return dtype.kind in kinds and dtype.isnative and dtype.itemsize <= 8
 
 
+def _stored_as(dtype: np.dtype) -> pa.DataType:
+    return pa.from_numpy_dtype(dtype) if _is_plain(dtype, "iuf") else pa.uint8()
+
+
+def kept_tag(column: pa.Field) -> str:
+    """Of a column from `to_arrow`, unless it has been given another type since."""
+    if (tag := fields.tag_of(column)).startswith("array"):
+        flat = pa.large_list(_stored_as(np.dtype(tag.split()[1])))
+        if column.type not in (flat, pa.struct({"data": flat, "shape": fields.SHAPE})):
+            return ""
+    return tag
+
+
 def _bits(mask: np.ndarray) -> pa.Buffer:
     return pa.py_buffer(np.packbits(mask, bitorder="little"))
 
@@ -257,7 +270,7 @@ class _Arrays(_Bytes):
         self._shapes.add(shape)
 
     def finish(self, count: int, valid: pa.Buffer | None) -> tuple[str, pa.Array]:
-        stored = pa.from_numpy_dtype(self._dtype) if self._is_plain else pa.uint8()
+        stored = _stored_as(self._dtype)
         ends = self._take_ends() // stored.byte_width
         items = pa.Array.from_buffers(stored, ends[-1], [None, self._take_data()])
         made = pa.Array.from_buffers(

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from snapreg._datasets.progress import report_progress
 from snapreg._rows import fields
-from snapreg._rows.encoding import Column
+from snapreg._rows.encoding import Column, kept_tag
 from snapreg._rows.fields import Mismatch
 
 FORMAT = "snapreg-rows/1"
@@ -92,8 +92,11 @@ class Writer:
         ]
         if is_small := (size := batch.nbytes) < _SMALL_BYTES:
             columns = [pa.concat_arrays([c]) for c in columns]  # a copy: it may be filled again
-        batch = pa.RecordBatch.from_arrays(columns, names)
-        if not (is_small and self._small and self._small[0].schema == batch.schema):
+        pairs = zip(batch.schema, columns, strict=True)
+        schema = pa.schema(fields.field(old.name, new.type, kept_tag(old)) for old, new in pairs)
+        batch = pa.RecordBatch.from_arrays(columns, schema=schema)
+        joins = is_small and self._small
+        if not (joins and schema.equals(self._small[0].schema, check_metadata=True)):
             self.flush()
             self._schema = fields.unify_schemas(self._schema, batch.schema)
         if is_small:
