@@ -8,6 +8,7 @@ from tests.support import needs
 
 tf = needs.package("tensorflow")
 
+import snapreg.tf
 
 Dataset = tf.data.Dataset
 plain = tf.autograph.experimental.do_not_convert
@@ -61,3 +62,32 @@ def test_a_computed_url_is_refused_unless_sources_names_it(snapshot, tmp_path):
     (tmp_path / "version.txt").write_text("1")
     stored = snapshot(dataset, sources=tmp_path / "version.txt")
     assert list(stored.as_numpy_iterator()) == [b"a", b"b"]
+
+
+def test_an_edit_is_seen_beside_other_sources(snapshot, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.txt", "b.txt", "other"):
+        Path(name).write_text("1")
+    dataset = plain(PIPELINES["joined"])()
+    snapshot(dataset, sources="other")
+    Path("b.txt").write_text("2")
+    assert list(snapshot(dataset, sources="other").as_numpy_iterator()) == [b"1", b"2"]
+
+
+def test_load_does_not_serve_what_was_read_before_an_edit(
+    snapshot, registry, tmp_path, monkeypatch
+):
+    def load():
+        loaded = snapreg.tf.load(snapreg.tf.graph_hash(dataset), "root", registry=registry)
+        return list(loaded.as_numpy_iterator())
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text("1")
+    snapshot(dataset := plain(PIPELINES["joined"])())
+    assert load() == [b"1", b"1"]
+    Path("b.txt").write_text("2")
+    with pytest.raises(snapreg.NotFound):
+        load()
+    snapshot(dataset)
+    assert load() == [b"1", b"2"]

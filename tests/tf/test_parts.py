@@ -4,6 +4,7 @@ import logging
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from tests.support import needs
@@ -14,6 +15,7 @@ import snapreg.tf
 from snapreg.tf._cutting import NotDivided
 from snapreg.tf._hashing import HashedPipeline
 from snapreg.tf._recipes import divide
+from tests.support.s3 import gateway
 from tests.tf.pipelines import elements
 from tests.tf.workers import shares
 
@@ -131,6 +133,17 @@ def test_the_hash_names_the_whole_and_an_edit_rebuilds_one_part(registry, root):
     before = stored()
     Path("2.txt").write_text("edited\n")
     assert len(before) == 5 and len(stored() - before) == 1
+
+
+@pytest.mark.parametrize("root", ["s3"], indirect=True)
+def test_storage_options_reach_the_store(registry, root, monkeypatch):
+    options = {"registry": registry, "storage_options": fsspec.config.conf["s3"]}
+    dataset = tf.data.TextLineDataset(PATHS[1:3])
+    with gateway(lambda request: (403, "")) as refusing:
+        monkeypatch.setitem(fsspec.config.conf, "s3", refusing)
+        stored = snapreg.tf.snapshot(dataset, root, **options)
+        loaded = snapreg.tf.load(snapreg.tf.graph_hash(dataset), root, **options)
+        assert values(stored) == values(loaded) == values(dataset)
 
 
 class Gate:

@@ -15,13 +15,14 @@ from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.getting import get_all, get_existing
 from snapreg._datasets.materialize import with_part_label
-from snapreg._datasets.recorded import shared_memo
+from snapreg._datasets.recorded import further_key, shared_memo
 from snapreg._default import client_or_default
+from snapreg._keys.keys import as_key
 from snapreg._keys.making import Ignore
 from snapreg._keys.sources import Sources
 from snapreg._storage.base import Root
 from snapreg._storage.paths import StrPath
-from snapreg._storage.roots import open_root
+from snapreg._storage.roots import StorageOptions, open_root
 from snapreg.errors import Damaged, Diverged, Error, InvalidArgument, Misuse, NotFound
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _saved as saved
@@ -45,6 +46,7 @@ def snapshot(
     stream: bool = False,
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
+    storage_options: StorageOptions = None,
 ) -> tf.data.Dataset:
     """The dataset's elements, read from files under `root` that only one job has to write.
 
@@ -52,8 +54,8 @@ def snapshot(
     changes nothing; a list of datasets gives the parts by hand. With `stream`, the call does not
     wait for the build, and reading follows the parts as they are finished.
 
-    `sources`, `version` and `ignore` are as in `graph_hash`, `timeout` and `on_unavailable` as in
-    `Client.materialize`. `compression` is None or "gzip".
+    `sources`, `version` and `ignore` are as in `graph_hash`, `timeout`, `on_unavailable` and
+    `storage_options` as in `Client.materialize`. `compression` is None or "gzip".
     """
     if not tf.executing_eagerly():
         raise Misuse("snapshot() writes files at once, so call it outside tf.function")
@@ -61,7 +63,7 @@ def snapshot(
     datasets: list[Any] = list(dataset) if by_hand else [dataset]
     _check_parts(datasets)
     blocks.check_compression(compression)
-    where = open_root(root)
+    where = open_root(root, storage_options)
     if sources is not None and not isinstance(sources, str | os.PathLike | set | frozenset):
         sources = list(sources)  # every part reads it
 
@@ -93,17 +95,21 @@ def snapshot(
 
 
 def load(
-    graph_hash: str | Sequence[str], root: StrPath, *, registry: Client | None = None
+    graph_hash: str | Sequence[str],
+    root: StrPath,
+    *,
+    registry: Client | None = None,
+    storage_options: StorageOptions = None,
 ) -> tf.data.Dataset:
     """Opens a snapshot, or a list of parts, by graph hash, without the pipeline's code."""
-    registry, where = client_or_default(registry), open_root(root)
+    registry, where = client_or_default(registry), open_root(root, storage_options)
     if isinstance(graph_hash, str):
         imported = saved.load(registry, where, graph_hash)
         if imported is not None:
             return imported
     hashes = [graph_hash] if isinstance(graph_hash, str) else graph_hash
     request = _Request(registry, where)
-    found = list(request.open(get_existing(registry, where, str(each)) for each in hashes))
+    found = list(request.open(request.existing(str(each)) for each in hashes))
     return blocks.read(found, original=sharding.Original(snapshots=request.snapshots))
 
 
@@ -142,6 +148,15 @@ class _Request:
         return self._get(
             [replace(r, labels=with_part_label(r.labels, i)) for i, r in enumerate(each)]
         )
+
+    def existing(self, graph_hash: str) -> Directory:
+        """A key made in this process leads on to the build that read the files as they are now."""
+        key = as_key(graph_hash)
+        directory = get_existing(self.registry, self.root, key)
+        while further := further_key(self.root, key, directory.snapshot):
+            directory.release()
+            key, directory = further, get_existing(self.registry, self.root, further)
+        return directory
 
     def open(self, found: Iterable[Directory]) -> Iterator[Root]:
         for directory in found:

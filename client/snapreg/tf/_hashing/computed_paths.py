@@ -24,34 +24,36 @@ def can_report(reader: Node) -> bool:
     return reader.op in ops.FILE_READERS
 
 
-def report_paths(graph: Graph) -> Callable[..., Any]:
+def report_paths(graph: Graph, *, has_sources: bool) -> Callable[..., Any]:
     """Changes `graph` so that its readers report computed paths to the build that this thread runs.
+
+    With `has_sources`, those stand for what cannot be recorded.
 
     Returns the callback, which must be kept for as long as the graph runs.
     """
     build = contextvars.copy_context()  # TensorFlow calls back on threads of its own
 
     def report(paths: Any) -> Any:
-        build.copy().run(_report, np.asarray(paths, object).flat)
+        build.copy().run(_report, np.asarray(paths, object).flat, has_sources)
         return paths
 
     token = private.token_of(report)
     untraced = ReadPaths(graph).untraced
     for function in graph.proto.library.function:
         if body := graph.functions.get(function.signature.name):
-            for reader in untraced.intersection(body.nodes):
+            for reader in filter(can_report, untraced.intersection(body.nodes)):
                 _insert_callback(function, reader, token)
     return report
 
 
-def _report(paths: Iterable[bytes]) -> None:
+def _report(paths: Iterable[bytes], has_sources: bool) -> None:
     texts = [FILE_URL.sub("", os.fsdecode(path)) for path in paths]
-    if url := next(filter(is_remote, texts), None):
+    if not has_sources and (url := next(filter(is_remote, texts), None)):
         raise Unhashable(
             f"The pipeline computes the URL {url!r}, and a change there would go unseen. "
             "Pass sources= with such files, their directories or glob patterns."
         )
-    sys.audit(READ_EVENT, "file", texts)
+    sys.audit(READ_EVENT, "file", [text for text in texts if not is_remote(text)])
 
 
 def _insert_callback(function: Any, reader: Node, token: str) -> None:

@@ -47,7 +47,9 @@ def _may_share_resources(graph: Graph) -> bool:
     return len(set(contents)) < len(contents)
 
 
-def rebuild(graph: Graph, original: tf.data.Dataset, *, report: bool = False) -> tf.data.Dataset:
+def rebuild(
+    graph: Graph, original: tf.data.Dataset, *, report: bool = False, has_sources: bool = False
+) -> tf.data.Dataset:
     """A new dataset with resources of its own. Changes `graph` to name them.
 
     With `report`, it tells the build that this thread runs of the paths that it computes.
@@ -66,7 +68,7 @@ def rebuild(graph: Graph, original: tf.data.Dataset, *, report: bool = False) ->
             if is_handle(Node(proto, proto.op))
         )
         handle.attr("value").tensor.CopyFrom(fresh)
-    callback = report_paths(graph) if report else None
+    callback = report_paths(graph, has_sources=has_sources) if report else None
     variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.proto.SerializeToString())
     dataset = tf.data.experimental.from_variant(variant, original.element_spec)
     # Resources and Python callbacks last only as long as the dataset that made them.

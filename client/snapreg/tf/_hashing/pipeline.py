@@ -51,7 +51,12 @@ class HashedPipeline:
             untraced=sorted({n.op for n in untraced if not (self._read_only and can_report(n))}),
         )
         self._dataset, self.graph, self._memo = dataset, graph, memo
-        self._computes_paths = bool(untraced)
+        # Sources may have been named for another reason. Reporting takes a copy of the pipeline,
+        # which would lack hidden state.
+        self._has_sources = bool(named)
+        self._computes_paths = bool(untraced) or (
+            self._read_only and not hidden and any(map(can_report, paths.untraced))
+        )
         self._python = (callbacks or Callbacks(version, ignore)).keys(graph)
         self._has_hidden_state, self._started = bool(hidden or self._python), False
         # Only once: running them may change their state.
@@ -111,7 +116,9 @@ class HashedPipeline:
 
     def copy(self, graph: Graph) -> tf.data.Dataset:
         """A new dataset from this pipeline's graph, or from one made from it."""
-        return rebuild(graph, self._dataset, report=self._computes_paths)
+        return rebuild(
+            graph, self._dataset, report=self._computes_paths, has_sources=self._has_sources
+        )
 
     def _unchanged_graph(self) -> Graph:
         graph = Graph.of(self._dataset)
