@@ -29,6 +29,9 @@ PIPELINES = {
         lambda name: tf.cond(name == "", lambda: name, lambda: tf.io.read_file(name + ".txt"))
     ),
     "from a manifest": lambda: tf.data.TextLineDataset(tf.data.TextLineDataset("manifest")),
+    "from numbers": lambda: (
+        Dataset.range(2).map(lambda n: tf.io.read_file(tf.gather(["a", "b"], n) + ".txt")).repeat(1)
+    ),
     "in a scan": lambda: names().scan(".txt", lambda end, x: (end, tf.io.read_file(x + end))),
     "behind a cache": lambda: read(lambda name: name + ".txt").cache(),
 }
@@ -45,12 +48,16 @@ def test_an_edit_is_seen_and_an_unread_file_is_not(case, snapshot, registry, tmp
     monkeypatch.chdir(tmp_path)
     Path("manifest").write_text("a.txt\nb.txt\n")
     dataset = plain(PIPELINES[case])()
+    for name in "ab":
+        Path(f"{name}.txt").write_text("a peek")
+    list(dataset)
     first, built = stored(a="1", b="2")
-    assert first == list(dataset.as_numpy_iterator()) == [b"1", b"2"]
+    assert first == [b"1", b"2"]
     assert stored(c="unread") == (first, built)
     edited, rebuilt = stored(b="3")
     assert edited == [b"1", b"3"]
     assert stored(b="2") == (first, rebuilt)
+    assert stored(b="4")[0] == [b"1", b"4"]
 
 
 def test_a_computed_url_is_refused_unless_sources_names_it(snapshot, tmp_path):
