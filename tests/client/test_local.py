@@ -79,7 +79,7 @@ def test_it_is_closed_to_other_users(home, monkeypatch, state):
     paths = LocalPaths.of_this_user()
     places = [paths.directory, paths.database, Path(paths.socket.path).parent]
     assert [stat.S_IMODE(place.stat().st_mode) & 0o077 for place in places] == [0, 0, 0]
-    assert servers(home)[0].net_connections("inet") == []
+    assert servers(home)[0].pid not in {port.pid for port in psutil.net_connections("inet")}
 
 
 def test_it_exits_when_idle_and_comes_back(home, job):
