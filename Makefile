@@ -2,7 +2,6 @@ PYTHON ?= python3
 VENV ?= .venv
 # `make test EXTRAS=test-all` adds the tests of TensorFlow, PostgreSQL, S3 and the dashboard.
 EXTRAS ?= test
-STUBS_VENV ?= .venv-stubs
 
 .PHONY: run test lint stubs bench
 
@@ -25,11 +24,11 @@ bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	.venv-bench/bin/python -m benchmarks $(SUITE)
 
-# The generator needs Python 3.12 or older, and a protobuf of its own.
-stubs: $(STUBS_VENV)/.ready
-	PATH="$(abspath $(STUBS_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+stubs: export PATH := $(abspath $(VENV))/bin:$(PATH)
+stubs: $(VENV)/.has-stubs
+	$(VENV)/bin/python -m grpc_tools.protoc -I protos \
 		--python_out=client --mypy_out=quiet:client protos/snapreg/v1/*.proto
-	PATH="$(abspath $(STUBS_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+	$(VENV)/bin/python -m grpc_tools.protoc -I protos \
 		--grpc_python_out=client --mypy_grpc_out=quiet:client protos/snapreg/v1/registry.proto
 
 $(VENV)/bin/pip:
@@ -41,9 +40,4 @@ $(VENV)/.has-server: pyproject.toml | $(VENV)/bin/pip
 
 $(VENV)/.has-%: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable '.[$*]'
-	touch $@
-
-$(STUBS_VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(STUBS_VENV)
-	$(STUBS_VENV)/bin/pip install --quiet --editable '.[stubs]'
 	touch $@

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, overload
 
 from snapreg._client import Client
 from snapreg._datasets.building import Recipe
@@ -28,8 +28,6 @@ from snapreg.errors import Misuse
 if TYPE_CHECKING:
     from snapreg import aio
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # The cached functions whose keys are being made, since one may reach itself.
 _being_keyed: ContextVar[tuple[object, ...]] = ContextVar("snapreg_being_keyed", default=())
@@ -47,7 +45,7 @@ def cached(
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
     storage_options: Mapping[str, Any] | None = None,
-) -> "_Decorator":
+) -> _Decorator:
     """Decorates a function that writes files into the directory that is its first argument.
 
     Call the result without that argument. It returns a local `Directory`, which one job builds.
@@ -94,7 +92,7 @@ def _made_local(directory: Directory) -> Directory:
 @dataclass(frozen=True)
 class _Decorator:
     root: StrPath
-    registry: "Client | aio.Client | None"
+    registry: Client | aio.Client | None
     name: str | None
     labels: Mapping[str, str]
     sources: Sources
@@ -105,16 +103,18 @@ class _Decorator:
     storage_options: StorageOptions
 
     @overload
-    def __call__(
+    def __call__[**P](
         self, function: Callable[Concatenate[str, P], Awaitable[Any]]
-    ) -> "Cached[P, Coroutine[Any, Any, Directory]]": ...
+    ) -> Cached[P, Coroutine[Any, Any, Directory]]: ...
     @overload
-    def __call__(self, function: Callable[Concatenate[str, P], Any]) -> "Cached[P, Directory]": ...
-    def __call__(self, function: Callable[..., Any]) -> "Cached[Any, Any]":
+    def __call__[**P](
+        self, function: Callable[Concatenate[str, P], Any]
+    ) -> Cached[P, Directory]: ...
+    def __call__(self, function: Callable[..., Any]) -> Cached[Any, Any]:
         return Cached(function, self)
 
 
-class Cached(Generic[P, R]):
+class Cached[**P, R]:
     """A function under `cached`."""
 
     def __init__(self, function: Callable[..., Any], options: _Decorator) -> None:
@@ -182,7 +182,7 @@ class Cached(Generic[P, R]):
         finally:
             await client._transport.close()
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Cached[..., R]":
+    def __get__(self, instance: object, owner: type | None = None) -> Cached[..., R]:
         """As a method, it takes the directory after `self`."""
         if instance is None:
             return self

@@ -112,7 +112,7 @@ class Client(RegistryClient):
 
         return retirement.invalidate(self, snapshot_id, reason)
 
-    def __enter__(self) -> "Client":
+    def __enter__(self) -> Client:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -28,11 +28,8 @@ from snapreg.v1.resources_pb2 import Cursor, ResourceHandle, Run, Snapshot
 
 __all__ = ["Claim", "Client", "Watch"]
 
-T = TypeVar("T")
-Opened = TypeVar("Opened", bound=AbstractAsyncContextManager[Any])
 
-
-def _documented_as(twin: type) -> Callable[[type[T]], type[T]]:
+def _documented_as[T](twin: type) -> Callable[[type[T]], type[T]]:
     """Gives `help()` each method's whole description, which is written once, on its twin."""
 
     def document(kind: type[T]) -> type[T]:
@@ -44,10 +41,10 @@ def _documented_as(twin: type) -> Callable[[type[T]], type[T]]:
     return document
 
 
-class Opening(Generic[Opened]):
+class Opening[Opened: AbstractAsyncContextManager[Any]]:
     """Either await it, or use it in `async with`."""
 
-    def __init__(
+    def __init__[T](
         self, kind: Callable[[AioTransport, T], Opened], transport: AioTransport, plan: Plan[T]
     ) -> None:
         async def open() -> Opened:
@@ -109,7 +106,7 @@ class Claim(BaseClaim):
         """As `snapreg.Claim.abort`."""
         await self._transport.run(self._attempt.abort(reason))
 
-    async def __aenter__(self) -> "Claim":
+    async def __aenter__(self) -> Claim:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -123,7 +120,7 @@ class Watch(BaseWatch):
         self._transport = transport
         self._changes = changes
 
-    def __aiter__(self) -> "Watch":
+    def __aiter__(self) -> Watch:
         return self
 
     async def __anext__(self) -> Snapshot:
@@ -132,7 +129,7 @@ class Watch(BaseWatch):
             raise StopAsyncIteration
         return snapshot
 
-    async def __aenter__(self) -> "Watch":
+    async def __aenter__(self) -> Watch:
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -423,7 +420,7 @@ class Client(BaseClient):
         finally:
             await self._transport.close()
 
-    async def __aenter__(self) -> "Client":
+    async def __aenter__(self) -> Client:
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -433,13 +430,13 @@ class Client(BaseClient):
         self._session = session
         self._transport = AioTransport(session)
 
-    async def _bridged(self, work: Callable[[blocking.RegistryClient], T]) -> T:
+    async def _bridged[T](self, work: Callable[[blocking.RegistryClient], T]) -> T:
         return await Bridge(self._session, self._transport).serve(work)
 
     async def _change_state(self, method: str, **fields: object) -> Snapshot:
         return await self._transport.run(operations.change_state(self._session, method, **fields))
 
-    async def _items(self, pages: Pages[T]) -> AsyncIterator[T]:
+    async def _items[T](self, pages: Pages[T]) -> AsyncIterator[T]:
         while pages.more:
             for item in await self._transport.run(pages.next()):
                 yield item

@@ -74,5 +74,5 @@ class _Batches:
     def __iter__(self) -> Iterator[Any]:
         yield from self._rows.to_arrow().to_batches()
 
-    def __deepcopy__(self, memo: object) -> "_Batches":
+    def __deepcopy__(self, memo: object) -> _Batches:
         return self

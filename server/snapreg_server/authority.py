@@ -4,7 +4,7 @@ import ipaddress
 import re
 import secrets
 from collections.abc import Iterable
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -34,7 +34,7 @@ def issue(hosts: Iterable[str]) -> dict[str, bytes]:
     names = x509.SubjectAlternativeName(dict.fromkeys(map(_host_name, hosts)))
     signer = ec.generate_private_key(ec.SECP256R1())
     issuer = f"snapreg authority {secrets.token_hex(4)}"
-    now = datetime.now(timezone.utc)
+    now = datetime.now(UTC)
 
     def certificate(
         subject: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType

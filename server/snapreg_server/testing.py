@@ -6,14 +6,12 @@ import threading
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import snapreg
 from snapreg._common.addresses import Address
 from snapreg_server.app import Running, Settings, running
 from snapreg_server.store.session import SECOND, Clock
-
-T = TypeVar("T")
 
 
 class Server:
@@ -36,7 +34,7 @@ class Server:
         self._serving = AsyncExitStack()
         self._loop = asyncio.new_event_loop()
 
-    def __enter__(self) -> "Server":
+    def __enter__(self) -> Server:
         with self._cleanup as cleanup:
             thread = threading.Thread(target=self._loop.run_forever, name="snapreg", daemon=True)
             thread.start()
@@ -83,5 +81,5 @@ class Server:
         await self.running.registry.sweep()
         self.running.registry.signals.ring_all()
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def _run[T](self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

@@ -1,5 +1,5 @@
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import given
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from snapreg._common import display
 from snapreg._common.values import duration, moment, size
 
-NOON_UTC = datetime(2027, 1, 2, 12, 30, tzinfo=timezone.utc)
+NOON_UTC = datetime(2027, 1, 2, 12, 30, tzinfo=UTC)
 SPELLINGS = [
     (size, 500 * 10**9, ["500GB", "500 gb", " 500\u00a0Gb\r\n", "0.5TB", ".5 terabytes", "0,5TB"]),
     (size, 3 * 2**29, ["1.5GiB", "1,5 gib", "1536Mi", "1,610,612,736 bytes"]),

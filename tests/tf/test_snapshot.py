@@ -35,7 +35,6 @@ def copies(registry):
 
 
 def test_end_to_end(server, registry, root, tmp_path):
-    """CI also runs this one on the oldest TensorFlow."""
     with tf.io.TFRecordWriter(str(tmp_path / "input")) as writer:
         for n in range(20):
             example = tf.train.Example()

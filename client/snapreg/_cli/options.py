@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from google.protobuf.message import Message
@@ -16,7 +16,6 @@ from snapreg._common.addresses import DEFAULT_ADDRESS
 from snapreg._common.states import state_name
 from snapreg.v1.resources_pb2 import SnapshotState
 
-M = TypeVar("M", bound=Message)
 Function = Callable[..., None]
 
 _FIRST_ANSWER_SECONDS = 1.5
@@ -94,7 +93,7 @@ def page_size(limit: int) -> int:
     return min(limit + 1, limits.BATCH) if limit else limits.BATCH
 
 
-def print_list(
+def print_list[M: Message](
     noun: str,
     items: Iterator[M],
     limit: int,

@@ -6,15 +6,13 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import click
 from google.protobuf.message import Message
 
 from snapreg._common import display, limits
 from snapreg._common.display import printable as printable
-
-T = TypeVar("T")
 
 SHORT_ID = 8
 _GAP = "  "
@@ -82,7 +80,7 @@ def fields(values: Mapping[str, str]) -> None:
             click.echo(click.style(name.ljust(width), dim=True) + _GAP + printable(value))
 
 
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
+def batches[T](items: Iterable[T]) -> Iterator[list[T]]:
     items = iter(items)
     while batch := list(islice(items, limits.BATCH)):
         yield batch

@@ -1,7 +1,5 @@
 """`import`, `verify` and `gc`: the commands that look at files."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict

@@ -14,7 +14,7 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str) -> Address:
         text = text.strip()
         try:
             parts = urlsplit(f"//{text}")

@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import humanize
 
 from snapreg.v1.resources_pb2 import Progress
 from snapreg.v1.tensorflow_pb2 import DataType, TensorShapeProto
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = [("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)]
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
 _NOT_PLAIN = re.compile("[^ -~]")

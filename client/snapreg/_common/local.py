@@ -19,7 +19,7 @@ class LocalPaths(NamedTuple):
     directory: Path
 
     @classmethod
-    def of_this_user(cls) -> "LocalPaths":
+    def of_this_user(cls) -> LocalPaths:
         """Named after the host, since hosts may share a home and must not share a database."""
         import platformdirs
 

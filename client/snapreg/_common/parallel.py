@@ -3,13 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from typing import Any
 
 
-def each(
+def each[T, R](
     function: Callable[[T], R],
     items: Sequence[T],
     threads: int = 16,

@@ -130,7 +130,7 @@ def _finalize(registry: RegistryClient, snapshot: pb.Snapshot) -> Finding | None
     fields = {field.name: value for field, value in snapshot.ListFields() if field.name in wanted}
     try:
         stored = registry.finalize(snapshot.id, **fields)
-    except (LeaseLost, WrongState):
+    except LeaseLost, WrongState:
         return None
     except InvalidArgument as error:
         return Finding("damaged", snapshot.uri, f"the registry refused it: {error}")

@@ -87,7 +87,7 @@ class _Collector:
             data = {name for name in found.ours if "/" in name}
             root.prune(directory, data)
             root.prune(directory, found.ours.keys() - data - {layout.COMPLETE})
-        except (OSError, InUse):
+        except OSError, InUse:
             if is_sound:
                 self._undo(snapshot)
             raise

@@ -23,9 +23,9 @@ class Directory(str):
     snapshot: Snapshot
     _pin: Pin | None = None
     _source: tuple[Session, Root] | None = None
-    _copy: "Directory | None" = None
+    _copy: Directory | None = None
 
-    def local(self) -> "Directory":
+    def local(self) -> Directory:
         """Gives the same files on this machine's file system.
 
         Under a directory that is this one itself. Under a URL it is a copy in the user's cache,
@@ -56,22 +56,22 @@ class Directory(str):
         if self._copy:
             self._copy.release()
 
-    def _download(self) -> "Directory":
+    def _download(self) -> Directory:
         from snapreg._datasets import downloads  # which makes Directories in its turn
 
         return downloads.local_copy(self)
 
-    def _cached(self) -> "Directory":
+    def _cached(self) -> Directory:
         """The same snapshot and pin, at the place of a copy in the cache."""
         self._copy = self._copy or self._download()
         moved = Directory(self._copy)
         vars(moved).update(vars(self))
         return moved
 
-    def __copy__(self) -> "Directory":
+    def __copy__(self) -> Directory:
         return self
 
-    def __deepcopy__(self, memo: object) -> "Directory":
+    def __deepcopy__(self, memo: object) -> Directory:
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,14 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from snapreg._common.parallel import each
 from snapreg._datasets.progress import Display
 from snapreg.v1.resources_pb2 import Progress, Snapshot
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _THREADS = 8
 _QUIET_SECONDS = 2  # shorter work shows no progress
@@ -32,18 +28,18 @@ class Finding:
     @classmethod
     def about(
         cls, snapshot: Snapshot, outcome: str, uri: str, detail: str = "", size: int | None = None
-    ) -> "Finding":
+    ) -> Finding:
         size = snapshot.total_bytes if size is None else size
         graph_hash = snapshot.record.graph_hash
         return cls(outcome, uri, detail, size, snapshot.id, graph_hash, snapshot.name)
 
-    def but(self, outcome: str, detail: str, size: int | None = None) -> "Finding":
+    def but(self, outcome: str, detail: str, size: int | None = None) -> Finding:
         return replace(
             self, outcome=outcome, detail=detail, bytes=self.bytes if size is None else size
         )
 
 
-def in_parallel(title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def in_parallel[T, R](title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`map`, on threads and with progress. An error or Ctrl-C drops what has not started."""
     show_from = time.monotonic() + _QUIET_SECONDS
 

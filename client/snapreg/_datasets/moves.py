@@ -72,7 +72,7 @@ def _holds(uri: str, volume: str, seen_from: Root | None) -> bool:
         return bool(place.children()) and volumes.current(place) == volume
     except InvalidArgument:  # nor can this job open such URLs
         return True
-    except (OSError, Error):
+    except OSError, Error:
         return False
 
 

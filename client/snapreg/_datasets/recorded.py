@@ -30,7 +30,7 @@ def write(root: Root, snapshot: Snapshot, found: Sequence[reads.Read]) -> None:
 def read(root: Root, snapshot: Snapshot) -> list[reads.Read] | None:
     try:
         return reads.decode(root.read(f"{layout.directory_of(snapshot)}/{layout.READS}"))
-    except (FileNotFoundError, ValueError, TypeError):
+    except FileNotFoundError, ValueError, TypeError:
         return None
 
 

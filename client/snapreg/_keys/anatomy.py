@@ -177,8 +177,6 @@ def _is_generated(function: Any, kind: type) -> bool:
     code = function.__code__
     if not dataclasses.is_dataclass(kind) or code.co_filename != "<string>":
         return False
-    if sys.version_info < (3, 11):
-        return code.co_firstlineno == 2
     return code.co_qualname.startswith("__create_fn__")
 
 

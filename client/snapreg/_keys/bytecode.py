@@ -191,7 +191,7 @@ def _chain(steps: list[_Instruction], start: int) -> tuple[Chain, int]:
             continue
         if step.name != "LOAD_CONST" or not isinstance(step.value, str):
             break
-        if following.name == "BINARY_SUBSCR":
+        if (following.name, following.detail) == ("BINARY_OP", "[]"):
             chain.append(("[", step.value))
         elif (following.name, following.detail) in _DIVISION:
             chain.append(("/", step.value))

@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     ctime: int
 
     @classmethod
-    def of(cls, info: os.stat_result) -> "Signature":
+    def of(cls, info: os.stat_result) -> Signature:
         return cls(info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
 
 
@@ -54,7 +54,7 @@ def outwait(times: Iterable[int]) -> None:
 
 
 def digest_files(
-    files: Mapping[str, Signature], shared: str | None, progress: "Progress | None" = None
+    files: Mapping[str, Signature], shared: str | None, progress: Progress | None = None
 ) -> dict[str, str]:
     """By absolute path. `shared` is a directory for a memo that other machines use too."""
     by_shard: dict[int, list[str]] = defaultdict(list)
@@ -81,7 +81,7 @@ def digest_files(
 
 
 def _recall(
-    memos: Sequence["_Memo"],
+    memos: Sequence[_Memo],
     paths: list[str],
     files: Mapping[str, Signature],
     digests: dict[str, str],
@@ -111,7 +111,7 @@ def _entry(signature: Signature, digest: str) -> bytes:
     return b"%b%016x" % (text, xxhash.xxh3_64_intdigest(b"%x %x %x %x %b" % (*signature, text)))
 
 
-def _read(path: str, signature: Signature, progress: "Progress") -> tuple[str, bool]:
+def _read(path: str, signature: Signature, progress: Progress) -> tuple[str, bool]:
     """A file's digest, and whether any later write is sure to change its signature."""
     is_old = time.time_ns() - signature.ctime > tick(signature.ctime) * 1e9
     digest = xxhash.xxh3_128()
@@ -130,7 +130,7 @@ def _read(path: str, signature: Signature, progress: "Progress") -> tuple[str, b
 
 
 @contextmanager
-def _one_reader(memos: Sequence["_Memo"], size: int) -> Iterator[bool]:
+def _one_reader(memos: Sequence[_Memo], size: int) -> Iterator[bool]:
     with ExitStack() as stack:
         if is_large := bool(memos) and size >= _LOCK_BYTES:
             from filelock import FileLock

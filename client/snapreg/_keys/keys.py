@@ -14,8 +14,8 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 _NAMED_FILES = 100
 
 # So that a text made from a key, such as f"{key}/{n}", leads back to it.
-_made: weakref.WeakValueDictionary[str, "Key"] = weakref.WeakValueDictionary()
-_last_formatted: deque["Key"] = deque(maxlen=16)
+_made: weakref.WeakValueDictionary[str, Key] = weakref.WeakValueDictionary()
+_last_formatted: deque[Key] = deque(maxlen=16)
 
 
 class Key(str):
@@ -39,11 +39,11 @@ class Key(str):
         files: Sequence[InputFiles],
         check_memory: Callable[[], object] | None = None,
         *,
-        within: Sequence["Key"] = (),
+        within: Sequence[Key] = (),
         has_code: bool = False,
         ignore: Collection[str] = (),
         snapshots: Mapping[str, str] | None = None,
-    ) -> "Key":
+    ) -> Key:
         """`check_memory` checks inputs that live in this process. A pickled key goes without it.
 
         `within` holds the keys that the ingredients were made from, whose checks it keeps.
@@ -65,7 +65,7 @@ class Key(str):
         return key
 
     @classmethod
-    def _join(cls, text: str, within: Sequence["Key"]) -> "Key":
+    def _join(cls, text: str, within: Sequence[Key]) -> Key:
         key = cls(text)
         key.ingredients = {}
         key.has_code = any(other.has_code for other in within)
@@ -76,7 +76,7 @@ class Key(str):
         key._memory_checks = [check for other in within for check in other._memory_checks]
         return key
 
-    def further(self, ingredients: Mapping[str, str]) -> "Key":
+    def further(self, ingredients: Mapping[str, str]) -> Key:
         """The key of the same call where these ingredients count too."""
         key = self._join(digest_json([self, sorted(ingredients.items())]), [self])
         key.ingredients = _within_limits({**self.ingredients, **ingredients})

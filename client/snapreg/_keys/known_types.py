@@ -109,7 +109,7 @@ def _vectorizer(vectorizer: Any) -> object:
     return {name: v for name, v in sorted(vars(vectorizer).items()) if name != "_stop_words_id"}
 
 
-def _field(field: "dataclasses.Field[Any]") -> object:
+def _field(field: dataclasses.Field[Any]) -> object:
     given = (field.default, field.default_factory)
     defaults = [[each] * (each is not dataclasses.MISSING) for each in given]
     return field.init, field.compare, field.metadata, defaults

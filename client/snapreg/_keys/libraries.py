@@ -38,7 +38,7 @@ def library_of(module: str | None) -> Library | None:
             return _library_at(top, file)
     try:
         spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):  # a module that was made by hand
+    except ImportError, ValueError:  # a module that was made by hand
         return None
     if spec is None:
         return None
@@ -87,7 +87,7 @@ def _installed(directory: str, top: str, entry: str) -> Library | None:
     return None
 
 
-def _identify(distribution: "Distribution", record: str) -> Library:
+def _identify(distribution: Distribution, record: str) -> Library:
     metadata = distribution.metadata
     version = metadata["Version"]
     # What is installed from a directory or a repository changes without a new version.

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from snapreg._keys.walk import Walk
 def names_in(location: str) -> list[str] | None:
     try:
         return sorted(name for name in os.listdir(location) if name != "__pycache__")
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except FileNotFoundError, NotADirectoryError, PermissionError:
         return None
 
 
@@ -23,8 +22,7 @@ def matches_of(pattern: str) -> list[str]:
     import glob
 
     # pathlib matches hidden names too.
-    hidden = {"include_hidden": True} if sys.version_info >= (3, 11) else {}
-    found = glob.glob(pattern, recursive=True, **hidden)  # type: ignore[arg-type]
+    found = glob.glob(pattern, recursive=True, include_hidden=True)
     return sorted(path for path in found if "__pycache__" not in path)
 
 

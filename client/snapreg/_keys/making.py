@@ -93,7 +93,7 @@ class CallKeys:
         supplied = [_SUPPLIED] * self._skip
         try:
             bound = inspect.signature(self._function).bind(*supplied, *args, **kwargs)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             if isinstance(self._function, FunctionType) and not vars(self._function):
                 raise
             return {"args": args, "kwargs": kwargs}  # a decorator supplies some, or it is native

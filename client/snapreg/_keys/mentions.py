@@ -19,7 +19,7 @@ class Mentions:
     """Lists the working directory once, since a vocabulary has too many words to `stat` each."""
 
     @cached_property
-    def _here(self) -> "_Names":
+    def _here(self) -> _Names:
         return _Names(".")
 
     def among(self, texts: Collection[str], *, are_keys: bool = False) -> list[str]:

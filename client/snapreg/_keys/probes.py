@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pathlib
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -32,8 +31,6 @@ def install(report: Report) -> None:
         if os.stat in supported:
             supported.add(stat)
     os.stat = stat
-    if sys.version_info < (3, 11):  # its pathlib holds on to the original
-        pathlib._NormalAccessor.stat = staticmethod(stat)
     # pyarrow and pandas pass each path through this before native code opens it.
     os.path.expanduser = wrapped("os.path.expanduser", os.path.expanduser)
     environ: Any = type(os.environ)

@@ -97,7 +97,7 @@ def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -
             continue
         try:
             info = os.stat(location)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             continue
         if stat.S_ISREG(info.st_mode):
             yield Found(name, location, Signature.of(info), held)

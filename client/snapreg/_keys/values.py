@@ -219,7 +219,7 @@ class Speller(ABC):
             if ordered or not anatomy.is_plain_record(kind):
                 tag = self.refer(kind)
             state = self._state(value, where, ordered)
-        except (Unhashable, RecursionError):
+        except Unhashable, RecursionError:
             raise
         except Exception as error:
             if not self.vouched or hasattr(kind, "__snapreg_key__"):

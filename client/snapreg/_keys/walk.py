@@ -53,7 +53,7 @@ class Walk(Speller):
         self._way = ""  # the functions and classes that lead to the one in hand
         self._pending: deque[tuple[Callable[[Any, str], None], Any, str, str]] = deque()
 
-    def branch(self) -> "Walk":
+    def branch(self) -> Walk:
         """A walk that goes on from this finished one, and leaves it as it is."""
         other = copy.copy(self)
         for name, held in vars(self).items():

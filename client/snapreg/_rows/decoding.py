@@ -39,7 +39,7 @@ def _reader(column: pa.Field, array: pa.Array) -> Reader:
     kind, tag = column.type, fields.tag_of(column)
     if fields.is_number(kind):
         numbers = _numbers(array)
-        view = numbers.__getitem__
+        view: Get = numbers.__getitem__
         return Reader(view if tag else numbers.item, view, lambda: numbers)
     if pa.types.is_boolean(kind):
         return _booleans(array, tag)

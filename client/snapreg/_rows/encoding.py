@@ -66,7 +66,7 @@ class Column:
         self._type = type(value)
 
 
-def _values_for(value: Any) -> "_Values":
+def _values_for(value: Any) -> _Values:
     kind = type(value)
     if kind in _PYTHON_NUMBERS:
         name = f"{'an' if kind is int else 'a'} {kind.__name__}"

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any
 
 from snapreg._client import Client
 from snapreg._datasets import parts
@@ -17,10 +17,8 @@ from snapreg._rows.reading import Rows
 from snapreg._storage.roots import StorageOptions, open_root
 from snapreg.errors import InvalidArgument
 
-T = TypeVar("T")
 
-
-def rows(
+def rows[T](
     function: Callable[[T], Any],
     inputs: Iterable[T],
     root: str | os.PathLike[str],

@@ -4,7 +4,6 @@ import functools
 import pickle
 import reprlib
 import secrets
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ import pyarrow as pa
 from snapreg._common.misses import differing
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
-from snapreg._datasets.progress import log
 from snapreg._keys.making import CallKeys, Ignore
 from snapreg._keys.sources import Sources
 from snapreg._rows import fields, files
@@ -68,11 +66,7 @@ class Recipes:
             except fields.Mismatch as mismatch:
                 raise _unstorable(value, mismatch) from None
             except Exception as error:
-                note = f"This happened on the input {_name(value)}."
-                if sys.version_info >= (3, 11):
-                    error.add_note(note)
-                else:
-                    log.error("snapreg: %r. %s", error, note)
+                error.add_note(f"This happened on the input {_name(value)}.")
                 raise
         return writer.rows
 

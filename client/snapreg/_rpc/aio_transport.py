@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -13,8 +13,6 @@ from snapreg._rpc.statuses import Unreachable, translated
 from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, Step
 from snapreg._rpc.threads import in_thread
 
-T = TypeVar("T")
-
 
 class AioTransport:
     def __init__(self, session: Session) -> None:
@@ -24,7 +22,7 @@ class AioTransport:
             address: _Exchange(self._channels) for address in session.settings.addresses
         }
 
-    async def run(self, plan: Plan[T]) -> T:
+    async def run[T](self, plan: Plan[T]) -> T:
         resume, value = plan.send, None
         try:
             while True:

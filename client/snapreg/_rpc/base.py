@@ -1,7 +1,7 @@
 """The parts of a client, a claim and a watch that do no I/O, and so serve both clients."""
 
 import os
-from typing import Any, TypeVar
+from typing import Any
 
 from snapreg._common import limits
 from snapreg._rpc.claims import Attempt
@@ -9,8 +9,6 @@ from snapreg._rpc.session import Session
 from snapreg._rpc.settings import Settings, resolve_tls
 from snapreg._rpc.streams import Changes
 from snapreg.v1.resources_pb2 import Cursor, Snapshot
-
-C = TypeVar("C", bound="BaseClient")
 
 
 class BaseClient:
@@ -65,7 +63,7 @@ class BaseClient:
         self._open(Session(settings))
 
     @classmethod
-    def _on(cls: type[C], session: Session) -> C:
+    def _on[C: BaseClient](cls: type[C], session: Session) -> C:
         """Another face of the same client."""
         client = cls.__new__(cls)
         client._open(session)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from typing import Any
 
 from snapreg._rpc.aio_transport import AioTransport
 from snapreg._rpc.claims import Attempt
@@ -17,8 +17,6 @@ from snapreg._rpc.client import RegistryClient
 from snapreg._rpc.session import Session, drop_all
 from snapreg._rpc.steps import Plan
 from snapreg._rpc.threads import in_thread
-
-T = TypeVar("T")
 
 _Request = tuple[Callable[[], Awaitable[Any]], Context, Future[Any]]
 
@@ -36,7 +34,7 @@ class Bridge(RegistryClient):
         self._over = False
         self._attempts: list[Attempt] = []
 
-    async def serve(self, work: Callable[[RegistryClient], T]) -> T:
+    async def serve[T](self, work: Callable[[RegistryClient], T]) -> T:
         """Runs `work` with this client. If cancelled, it frees claims and pins, and leaves."""
         worker = asyncio.ensure_future(self._outcome(work))
         try:
@@ -56,7 +54,7 @@ class Bridge(RegistryClient):
             raise error
         return result
 
-    async def _outcome(self, work: Callable[[RegistryClient], T]) -> tuple[Any, Any]:
+    async def _outcome[T](self, work: Callable[[RegistryClient], T]) -> tuple[Any, Any]:
         def guarded() -> tuple[Any, Any]:
             try:
                 return work(self), None
@@ -87,7 +85,7 @@ class Bridge(RegistryClient):
                 if not answer.done():
                     answer.set_exception(asyncio.CancelledError())
 
-    def _await(self, function: Callable[[], Awaitable[T]]) -> T:
+    def _await[T](self, function: Callable[[], Awaitable[T]]) -> T:
         answer: Future[T] = Future()
         with self._lock:
             if self._over:
@@ -101,7 +99,7 @@ class Bridge(RegistryClient):
             with self._lock:
                 self._unanswered.discard(answer)
 
-    def _run(self, plan: Plan[T]) -> T:
+    def _run[T](self, plan: Plan[T]) -> T:
         async def run() -> T:
             result = await self._transport.run(plan)
             if isinstance(result, Attempt):

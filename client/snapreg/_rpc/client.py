@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -18,13 +18,11 @@ from snapreg._rpc.streams import Changes, Pages
 from snapreg.v1.registry_pb2 import GetRunResponse, GetSnapshotResponse
 from snapreg.v1.resources_pb2 import Cursor, ResourceHandle, Run, Snapshot
 
-T = TypeVar("T")
-
 
 class Claim(BaseClaim):
     """The answer to `Client.claim`. Use it in `with`: leaving without `finalize` aborts it."""
 
-    def __init__(self, client: "RegistryClient", attempt: Attempt) -> None:
+    def __init__(self, client: RegistryClient, attempt: Attempt) -> None:
         self._client = client
         self._attempt = attempt
 
@@ -75,7 +73,7 @@ class Claim(BaseClaim):
         """
         self._client._run(self._attempt.abort(reason))
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> Claim:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -85,11 +83,11 @@ class Claim(BaseClaim):
 class Watch(BaseWatch):
     """An iterator of snapshots, each as it was just after a change. It resumes after a break."""
 
-    def __init__(self, client: "RegistryClient", changes: Changes) -> None:
+    def __init__(self, client: RegistryClient, changes: Changes) -> None:
         self._client = client
         self._changes = changes
 
-    def __iter__(self) -> "Watch":
+    def __iter__(self) -> Watch:
         return self
 
     def __next__(self) -> Snapshot:
@@ -98,7 +96,7 @@ class Watch(BaseWatch):
             raise StopIteration
         return snapshot
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> Watch:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -513,7 +511,7 @@ class RegistryClient(BaseClient):
         """Releases this client's claims and pins. A normal exit does the same."""
         self._run(self._session.close())
 
-    def _run(self, plan: Plan[T]) -> T:
+    def _run[T](self, plan: Plan[T]) -> T:
         return self._session.run(plan)
 
     def _finish(self, result: Any) -> Any:
@@ -529,6 +527,6 @@ class RegistryClient(BaseClient):
     def _relocate(self, snapshot_ids: list[str], root_uri: str) -> None:
         self._run(operations.relocate(self._session, snapshot_ids, root_uri))
 
-    def _items(self, pages: Pages[T]) -> Iterator[T]:
+    def _items[T](self, pages: Pages[T]) -> Iterator[T]:
         while pages.more:
             yield from self._run(pages.next())

@@ -92,7 +92,7 @@ class Exchange:
         if stream := self._stream:
             stream.cancel()
 
-    def _open(self) -> "_Stream":
+    def _open(self) -> _Stream:
         self.close()
         method = self._channels.method(self._address, "Exchange")
         self._stream = _Stream(method, self._channels.metadata)
@@ -148,7 +148,7 @@ class _Stream:
             timers.call_later(self._check_at - time.monotonic(), check)
 
     @staticmethod
-    def _check(reference: "weakref.ref[_Stream]", due: float) -> None:
+    def _check(reference: weakref.ref[_Stream], due: float) -> None:
         if (stream := reference()) is None:
             return
         with stream._lock:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TypeVar
 
 from snapreg._common import limits
 from snapreg._rpc import timers
@@ -22,7 +21,6 @@ from snapreg.errors import Error, ExecutionEnded, Misuse, Unavailable
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Progress
 
-T = TypeVar("T")
 GivenUp = rpc.HeartbeatRequest.GivenUp
 
 log = logging.getLogger("snapreg")
@@ -68,7 +66,7 @@ class Execution:
         self._timer: timers.Timer | None = None  # None while a timer's heartbeat is under way
         self._at_exit: Callable[[], object] | None = None
 
-    def within(self, plan: Callable[[str], Plan[T]]) -> Plan[T]:
+    def within[T](self, plan: Callable[[str], Plan[T]]) -> Plan[T]:
         """Runs a plan with an open execution's id, starting another if that one has ended."""
         while True:
             if self.ended:

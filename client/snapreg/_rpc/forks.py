@@ -6,9 +6,6 @@ enters gRPC: `relay.py` makes its calls, and the gRPC objects that it inherits a
 
 import os
 import weakref
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # By default gRPC restarts its threads in a forked child, which kills several children in a hundred
 # if a stream is open. It reads this when the process first uses it.
@@ -23,7 +20,7 @@ def is_child() -> bool:
     return os.getpid() != _imported_in
 
 
-def never_freed_in_a_child(owner: T) -> T:
+def never_freed_in_a_child[T](owner: T) -> T:
     """Freeing a call cancels it, by writing to a socket on which the parent is still talking."""
     _owners.add(owner)
     return owner

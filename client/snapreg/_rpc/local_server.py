@@ -56,9 +56,9 @@ def _is_current(paths: LocalPaths) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.settimeout(1)
             probe.connect(paths.socket.path)
-    except (FileNotFoundError, ConnectionRefusedError):
+    except FileNotFoundError, ConnectionRefusedError:
         return False
-    except (BlockingIOError, TimeoutError):
+    except BlockingIOError, TimeoutError:
         pass  # it is there, with a queue
     try:
         return _numbers(paths.version.read_text()) >= _numbers(VERSION)

@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
 from snapreg.v1 import tensorflow_pb2 as tf
 from snapreg.v1.resources_pb2 import File
-
-M = TypeVar("M", bound=Message)
 
 _TENSORFLOW_PACKAGES = {
     "SnapshotMetadataRecord": "tensorflow.data.experimental",
@@ -29,7 +27,7 @@ def is_a(kind: type[Message], value: object) -> bool:
     )
 
 
-def ours(kind: type[M], value: Any) -> M:
+def ours[M: Message](kind: type[M], value: Any) -> M:
     if isinstance(value, kind):
         return value
     # The bytes of another type of message would parse without complaint.

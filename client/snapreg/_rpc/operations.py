@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -23,8 +23,6 @@ from snapreg.v1.tensorflow_pb2 import (
     SnapShot,
     SnapshotMetadataRecord,
 )
-
-T = TypeVar("T")
 
 
 def register(session: Session, record: Message, **fields: Any) -> Plan[Snapshot]:
@@ -166,5 +164,5 @@ def list_runs(session: Session, page_size: int) -> Pages[Run]:
     return Pages(session, "ListRuns", rpc.ListRunsRequest(page_size=page_size), "runs")
 
 
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def batches[T](items: Sequence[T]) -> Iterator[Sequence[T]]:
     return (items[start : start + limits.BATCH] for start in range(0, len(items), limits.BATCH))

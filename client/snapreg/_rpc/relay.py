@@ -57,7 +57,7 @@ class RelayTransport(Transport):
             for line in self._lines:
                 line.hang_up()
 
-    def _new_line(self) -> "_Line":
+    def _new_line(self) -> _Line:
         with self._lock:
             if self._closed:
                 raise Misuse("this client is closed")
@@ -79,7 +79,7 @@ class _Line:
         try:
             self._pipe.send((self._unsent, step))
             outcome = self._pipe.recv()
-        except (OSError, EOFError):
+        except OSError, EOFError:
             raise Unreachable("the process that relays this forked child's calls hung up") from None
         self._unsent, self.usable = None, True
         if isinstance(outcome, Error):
@@ -166,7 +166,7 @@ def serve() -> None:
     os._exit(0)
 
 
-def _follow(child: int, transports: "weakref.WeakValueDictionary[Settings, GrpcTransport]") -> None:
+def _follow(child: int, transports: weakref.WeakValueDictionary[Settings, GrpcTransport]) -> None:
     """An open stream tells the server that the child runs, so none may stay open while it stops."""
     time.sleep(1)  # the import must not slow the first call
     import psutil
@@ -183,7 +183,7 @@ def _follow(child: int, transports: "weakref.WeakValueDictionary[Settings, GrpcT
 
 
 def _answer(
-    pipe: Connection, transports: "weakref.WeakValueDictionary[Settings, GrpcTransport]"
+    pipe: Connection, transports: weakref.WeakValueDictionary[Settings, GrpcTransport]
 ) -> None:
     with pipe, suppress(OSError, EOFError):
         settings, step = pipe.recv()

@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -16,8 +16,6 @@ from snapreg._rpc.settings import Settings
 from snapreg._rpc.statuses import Unreachable
 from snapreg._rpc.steps import Block, Call, Plan, Sleep
 from snapreg.errors import InvalidArgument, Misuse, Unavailable
-
-T = TypeVar("T")
 
 log = logging.getLogger("snapreg")
 
@@ -57,7 +55,7 @@ class Retrier:
 
         return self.retrying(attempt, self.settings.timeout if timeout is None else timeout)
 
-    def retrying(
+    def retrying[T](
         self, attempt: Callable[[Endpoint, float], Plan[T]], timeout: float, *, wait: float = 0
     ) -> Plan[T]:
         """`wait` is how long the server may rightly take over the first attempt, on top."""

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -20,8 +20,6 @@ from snapreg._rpc.settings import Settings
 from snapreg._rpc.steps import Plan
 from snapreg._rpc.transport import GrpcTransport, Transport
 from snapreg.errors import Misuse
-
-T = TypeVar("T")
 
 
 class Connection:
@@ -94,7 +92,7 @@ class Session:
             raise Misuse("this client is closed")
         return self.connection.retrier
 
-    def run(self, plan: Plan[T]) -> T:
+    def run[T](self, plan: Plan[T]) -> T:
         return self.connection.transport.run(plan)
 
     def call(self, method: str, request: Message, *, timeout: float | None = None) -> Plan[Any]:
@@ -106,7 +104,7 @@ class Session:
     def ended_claim(self, claim_id: str) -> None:
         self._claim_ids.discard(claim_id)
 
-    def pin(self, snapshot_id: str, *, on_server: bool = True) -> "Pin":
+    def pin(self, snapshot_id: str, *, on_server: bool = True) -> Pin:
         with _lock:
             self.execution.pin(snapshot_id, on_server=on_server)
             self._pins[snapshot_id] += 1

@@ -41,7 +41,7 @@ class Settings:
         stall_timeout: float | None,
         tls: Certificates | None,
         cleartext_token: bool | None,
-    ) -> "Settings":
+    ) -> Settings:
         address = address or _variable("SNAPREG_ADDRESS") or DEFAULT_ADDRESS
         addresses: tuple[Endpoint, ...]
         local = LocalPaths.of_this_user() if address.strip().lower() == LOCAL else None

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 
-def spawn(code: str, *arguments: object, **options: Any) -> "subprocess.Popen[bytes]":
+def spawn(code: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
     """In a session of its own, so that a Ctrl-C meant for the job does not reach it."""
     # Less the job's own directory, where a script named `queue.py` would break the library.
     own = {os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else ""))}

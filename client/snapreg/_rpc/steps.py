@@ -12,11 +12,9 @@ ordinary blocking Python, which calls a client.
 """
 
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from snapreg._common.addresses import Endpoint
-
-T = TypeVar("T")
 
 
 class Call(NamedTuple):
@@ -54,4 +52,4 @@ class Block(NamedTuple):
 
 
 Step = Call | Open | Receive | Sleep | Block
-Plan = Generator[Step, Any, T]
+type Plan[T] = Generator[Step, Any, T]

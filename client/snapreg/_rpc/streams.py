@@ -4,7 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from snapreg._common.addresses import Endpoint
 from snapreg._rpc import timers
@@ -16,10 +16,8 @@ from snapreg.errors import Unavailable
 from snapreg.v1.registry_pb2 import WatchRequest
 from snapreg.v1.resources_pb2 import Cursor, Snapshot
 
-T = TypeVar("T")
 
-
-class Pages(Generic[T]):
+class Pages[T]:
     def __init__(self, session: Session, method: str, request: Any, field: str) -> None:
         self._session = session
         self._method = method

@@ -5,12 +5,10 @@ import contextvars
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+async def in_thread[T](function: Callable[..., T], *arguments: Any) -> T:
     """`asyncio.to_thread` with a new thread, since long waits would fill its pool."""
     loop = asyncio.get_running_loop()
     # As a value, since a future cannot hold a StopIteration as its exception.

@@ -15,7 +15,7 @@ class Timer:
         self.due = due
         self.callback: Callable[[], object] | None = callback
 
-    def __lt__(self, other: "Timer") -> bool:
+    def __lt__(self, other: Timer) -> bool:
         return self.due < other.due
 
     def cancel(self) -> None:

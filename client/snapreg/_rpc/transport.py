@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -13,13 +13,11 @@ from snapreg._rpc.settings import Settings
 from snapreg._rpc.statuses import Unreachable, translated
 from snapreg._rpc.steps import Block, Call, Open, Plan, Receive, Sleep, Step
 
-T = TypeVar("T")
-
 
 class Transport(ABC):
     """Threads may share one. It serves only the process that made it."""
 
-    def run(self, plan: Plan[T]) -> T:
+    def run[T](self, plan: Plan[T]) -> T:
         resume, value = plan.send, None
         try:
             while True:

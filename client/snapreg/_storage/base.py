@@ -40,14 +40,14 @@ class Root(ABC):
         """A name for the place that means the same on every host, if it has one."""
 
     @abstractmethod
-    def child(self, path: str) -> "Root": ...
+    def child(self, path: str) -> Root: ...
 
     @abstractmethod
-    def parent(self) -> "tuple[Root, str] | None":
+    def parent(self) -> tuple[Root, str] | None:
         """With this one's name there. None at the top of a file system or a bucket."""
 
     @abstractmethod
-    def resolved(self) -> "Root":
+    def resolved(self) -> Root:
         """The same place, spelt so that two ways to reach it compare equal."""
 
     @abstractmethod

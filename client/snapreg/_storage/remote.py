@@ -211,7 +211,7 @@ class RemoteRoot(Root):
     def _info(self, path: str) -> dict[str, Any] | None:
         try:
             return dict(self._store.do(lambda fs: fs.info(self._name(path))))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
 
     def _ls(self, path: str) -> dict[str, dict[str, Any]]:

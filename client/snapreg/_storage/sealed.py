@@ -30,7 +30,7 @@ def holding(location: str) -> Held | None:
         return None
     try:
         snapshot_id, content_digest = _identity(location[: found.start("files")])
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+    except FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError:
         return None  # it is still being built, or its files must speak for themselves
     top, inside = location[: found.end()], location[found.end() :]
     return Held(snapshot_id, content_digest, top, inside.rstrip("/"))

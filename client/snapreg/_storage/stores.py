@@ -3,15 +3,13 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.utils import tokenize
 
 from snapreg.errors import Error, InvalidArgument
-
-T = TypeVar("T")
 
 # Stores of objects: they have no directories, and one request lists all under a prefix. Each has
 # several schemes, whose order differs between releases of its library.
@@ -40,7 +38,7 @@ class Store:
     def path_of(self, url: str) -> str:
         return str(self._kind._strip_protocol(url)).rstrip("/")
 
-    def do(self, request: Callable[[Any], T]) -> T:
+    def do[T](self, request: Callable[[Any], T]) -> T:
         """Calls `request` with the file system, perhaps twice."""
         try:
             if self._kind.async_impl:  # these take calls from any thread, and retry by themselves
@@ -56,7 +54,7 @@ class Store:
                 text.replace(self._password, "...") if self._password else text
             ) from error
 
-    def _in_turn(self, request: Callable[[Any], T]) -> T:
+    def _in_turn[T](self, request: Callable[[Any], T]) -> T:
         """SFTP and its like have one connection, which two threads would garble."""
         shared = _connections.setdefault((os.getpid(), self._token), _Connection())
         with shared.lock:
@@ -83,6 +81,6 @@ class _Connection:
 _connections: dict[tuple[int, str], _Connection] = {}
 
 
-def _fresh(filesystem: Any, request: Callable[[Any], T]) -> T:
+def _fresh[T](filesystem: Any, request: Callable[[Any], T]) -> T:
     filesystem.invalidate_cache()  # a cached listing would hide other jobs' changes
     return request(filesystem)

@@ -14,13 +14,6 @@ from tensorflow.python.data.util import nest, structure
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
 
-# Older releases lack this switch. They may run the map in parallel: slower, but still in order.
-_SYNCHRONOUS = (
-    {"force_synchronous": True}
-    if "force_synchronous" in inspect.signature(tf.raw_ops.MapDataset).parameters
-    else {}
-)
-
 
 def encode_spec(spec: Any) -> bytes:
     """An element spec as `DataServiceMetadata.element_spec` holds it.
@@ -74,7 +67,11 @@ def map_inline(
 
     Elements are tuples. `function` takes `constants`, an element's members, and `captured`.
     """
-    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, **_SYNCHRONOUS}
+    options = {
+        "use_inter_op_parallelism": False,
+        "preserve_cardinality": True,
+        "force_synchronous": True,
+    }
     return _Stage(tf.raw_ops.MapDataset, dataset, function, constants, captured, **options)
 
 

@@ -3,30 +3,30 @@
 isort:skip_file
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
-import snapreg.v1.resources_pb2
-import snapreg.v1.tensorflow_pb2
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from snapreg.v1 import resources_pb2 as _resources_pb2
+from snapreg.v1 import tensorflow_pb2 as _tensorflow_pb2
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _ClaimOutcome:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _ClaimOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ClaimOutcome.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _ClaimOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ClaimOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     CLAIM_OUTCOME_UNSPECIFIED: _ClaimOutcome.ValueType  # 0
     CLAIM_OUTCOME_REUSE: _ClaimOutcome.ValueType  # 1
     """`snapshot` is FINALIZED. It is now pinned and marked used, and the run is one of its readers."""
@@ -48,1249 +48,1461 @@ CLAIM_OUTCOME_BUSY: ClaimOutcome.ValueType  # 3
 """`snapshot` is the claim in force."""
 CLAIM_OUTCOME_MISSING: ClaimOutcome.ValueType  # 4
 """With `reuse_only`: nothing is finalized."""
-global___ClaimOutcome = ClaimOutcome
+Global___ClaimOutcome: _TypeAlias = ClaimOutcome  # noqa: Y015
 
-@typing.final
-class RegisterSnapshotsRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RegisterSnapshotsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOTS_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    request_id: builtins.str
-    @property
-    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Snapshot]:
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]:
         """1 to 1,000, each with a `record.graph_hash`."""
 
     def __init__(
         self,
         *,
-        snapshots: collections.abc.Iterable[snapreg.v1.resources_pb2.Snapshot] | None = ...,
-        request_id: builtins.str = ...,
+        snapshots: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "snapshots", b"snapshots"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "snapshots", b"snapshots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RegisterSnapshotsRequest = RegisterSnapshotsRequest
+Global___RegisterSnapshotsRequest: _TypeAlias = RegisterSnapshotsRequest  # noqa: Y015
 
-@typing.final
-class RegisterSnapshotsResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RegisterSnapshotsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOTS_FIELD_NUMBER: builtins.int
-    @property
-    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Snapshot]:
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]:
         """In the order of the request."""
 
     def __init__(
         self,
         *,
-        snapshots: collections.abc.Iterable[snapreg.v1.resources_pb2.Snapshot] | None = ...,
+        snapshots: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["snapshots", b"snapshots"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshots", b"snapshots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RegisterSnapshotsResponse = RegisterSnapshotsResponse
+Global___RegisterSnapshotsResponse: _TypeAlias = RegisterSnapshotsResponse  # noqa: Y015
 
-@typing.final
-class FinalizeSnapshotRequest(google.protobuf.message.Message):
+@_typing.final
+class FinalizeSnapshotRequest(_message.Message):
     """Fields that are left out keep the snapshot's values."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class FeaturesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class FeaturesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> snapreg.v1.tensorflow_pb2.VarLenFeatureProto: ...
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _tensorflow_pb2.VarLenFeatureProto: ...
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: snapreg.v1.tensorflow_pb2.VarLenFeatureProto | None = ...,
+            key: _builtins.str = ...,
+            value: _tensorflow_pb2.VarLenFeatureProto | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    NUM_ELEMENTS_FIELD_NUMBER: builtins.int
-    URI_FIELD_NUMBER: builtins.int
-    PATH_FIELD_NUMBER: builtins.int
-    RECORD_FIELD_NUMBER: builtins.int
-    METADATA_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
-    FORMAT_FIELD_NUMBER: builtins.int
-    CONTENT_DIGEST_FIELD_NUMBER: builtins.int
-    FILES_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    INPUTS_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
-    num_elements: builtins.int
-    uri: builtins.str
-    path: builtins.str
-    format: builtins.str
-    content_digest: builtins.str
-    request_id: builtins.str
-    @property
-    def record(self) -> snapreg.v1.tensorflow_pb2.SnapshotMetadataRecord:
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    NUM_ELEMENTS_FIELD_NUMBER: _builtins.int
+    URI_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    CONTENT_DIGEST_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    num_elements: _builtins.int
+    uri: _builtins.str
+    path: _builtins.str
+    format: _builtins.str
+    content_digest: _builtins.str
+    request_id: _builtins.str
+    @_builtins.property
+    def record(self) -> _tensorflow_pb2.SnapshotMetadataRecord:
         """The fields that it sets replace those of the stored record. It cannot change the graph hash."""
 
-    @property
-    def metadata(self) -> snapreg.v1.tensorflow_pb2.DataServiceMetadata: ...
-    @property
-    def features(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, snapreg.v1.tensorflow_pb2.VarLenFeatureProto]: ...
-    @property
-    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.File]: ...
-    @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @_builtins.property
+    def metadata(self) -> _tensorflow_pb2.DataServiceMetadata: ...
+    @_builtins.property
+    def features(self) -> _containers.MessageMap[_builtins.str, _tensorflow_pb2.VarLenFeatureProto]: ...
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.File]: ...
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        num_elements: builtins.int | None = ...,
-        uri: builtins.str = ...,
-        path: builtins.str = ...,
-        record: snapreg.v1.tensorflow_pb2.SnapshotMetadataRecord | None = ...,
-        metadata: snapreg.v1.tensorflow_pb2.DataServiceMetadata | None = ...,
-        features: collections.abc.Mapping[builtins.str, snapreg.v1.tensorflow_pb2.VarLenFeatureProto] | None = ...,
-        format: builtins.str = ...,
-        content_digest: builtins.str = ...,
-        files: collections.abc.Iterable[snapreg.v1.resources_pb2.File] | None = ...,
-        request_id: builtins.str = ...,
-        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        snapshot_id: _builtins.str = ...,
+        num_elements: _builtins.int | None = ...,
+        uri: _builtins.str = ...,
+        path: _builtins.str = ...,
+        record: _tensorflow_pb2.SnapshotMetadataRecord | None = ...,
+        metadata: _tensorflow_pb2.DataServiceMetadata | None = ...,
+        features: _abc.Mapping[_builtins.str, _tensorflow_pb2.VarLenFeatureProto] | None = ...,
+        format: _builtins.str = ...,
+        content_digest: _builtins.str = ...,
+        files: _abc.Iterable[_resources_pb2.File] | None = ...,
+        request_id: _builtins.str = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_num_elements", b"_num_elements", "metadata", b"metadata", "num_elements", b"num_elements", "record", b"record"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_num_elements", b"_num_elements", "content_digest", b"content_digest", "features", b"features", "files", b"files", "format", b"format", "inputs", b"inputs", "metadata", b"metadata", "num_elements", b"num_elements", "path", b"path", "record", b"record", "request_id", b"request_id", "snapshot_id", b"snapshot_id", "uri", b"uri"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_num_elements", b"_num_elements"]) -> typing.Literal["num_elements"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_elements", b"_num_elements", "metadata", b"metadata", "num_elements", b"num_elements", "record", b"record"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_elements", b"_num_elements", "content_digest", b"content_digest", "features", b"features", "files", b"files", "format", b"format", "inputs", b"inputs", "metadata", b"metadata", "num_elements", b"num_elements", "path", b"path", "record", b"record", "request_id", b"request_id", "snapshot_id", b"snapshot_id", "uri", b"uri"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__num_elements: _TypeAlias = _typing.Literal["num_elements"]  # noqa: Y015
+    _WhichOneofArgType__num_elements: _TypeAlias = _typing.Literal["_num_elements", b"_num_elements"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_elements) -> _WhichOneofReturnType__num_elements | None: ...
 
-global___FinalizeSnapshotRequest = FinalizeSnapshotRequest
+Global___FinalizeSnapshotRequest: _TypeAlias = FinalizeSnapshotRequest  # noqa: Y015
 
-@typing.final
-class FinalizeSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class FinalizeSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    WINNER_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
-    @property
-    def winner(self) -> snapreg.v1.resources_pb2.Snapshot:
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    WINNER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
+    @_builtins.property
+    def winner(self) -> _resources_pb2.Snapshot:
         """The key's FINALIZED snapshot, if `snapshot` is a DUPLICATE."""
 
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
-        winner: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
+        winner: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot", "winner", b"winner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot", "winner", b"winner"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot", "winner", b"winner"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot", "winner", b"winner"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___FinalizeSnapshotResponse = FinalizeSnapshotResponse
+Global___FinalizeSnapshotResponse: _TypeAlias = FinalizeSnapshotResponse  # noqa: Y015
 
-@typing.final
-class LookupByGraphHashRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LookupByGraphHashRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    GRAPH_HASH_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    graph_hash: builtins.str
-    volume: builtins.str
+    GRAPH_HASH_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    graph_hash: _builtins.str
+    volume: _builtins.str
     """Empty means the most recently finalized on any volume."""
     def __init__(
         self,
         *,
-        graph_hash: builtins.str = ...,
-        volume: builtins.str = ...,
+        graph_hash: _builtins.str = ...,
+        volume: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["graph_hash", b"graph_hash", "volume", b"volume"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph_hash", b"graph_hash", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___LookupByGraphHashRequest = LookupByGraphHashRequest
+Global___LookupByGraphHashRequest: _TypeAlias = LookupByGraphHashRequest  # noqa: Y015
 
-@typing.final
-class LookupByGraphHashResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LookupByGraphHashResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___LookupByGraphHashResponse = LookupByGraphHashResponse
+Global___LookupByGraphHashResponse: _TypeAlias = LookupByGraphHashResponse  # noqa: Y015
 
-@typing.final
-class BatchLookupByGraphHashRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class BatchLookupByGraphHashRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    GRAPH_HASHES_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    volume: builtins.str
+    GRAPH_HASHES_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    volume: _builtins.str
     """Empty means the most recently finalized on any volume."""
-    @property
-    def graph_hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @_builtins.property
+    def graph_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        graph_hashes: collections.abc.Iterable[builtins.str] | None = ...,
-        volume: builtins.str = ...,
+        graph_hashes: _abc.Iterable[_builtins.str] | None = ...,
+        volume: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["graph_hashes", b"graph_hashes", "volume", b"volume"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["graph_hashes", b"graph_hashes", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___BatchLookupByGraphHashRequest = BatchLookupByGraphHashRequest
+Global___BatchLookupByGraphHashRequest: _TypeAlias = BatchLookupByGraphHashRequest  # noqa: Y015
 
-@typing.final
-class BatchLookupByGraphHashResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class BatchLookupByGraphHashResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOTS_FIELD_NUMBER: builtins.int
-    UNANSWERED_FIELD_NUMBER: builtins.int
-    @property
-    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Snapshot]:
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    UNANSWERED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]:
         """One for each hash that was found, in no set order."""
 
-    @property
-    def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def unanswered(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Hashes left over when the answer neared 3 MB. Ask for them again."""
 
     def __init__(
         self,
         *,
-        snapshots: collections.abc.Iterable[snapreg.v1.resources_pb2.Snapshot] | None = ...,
-        unanswered: collections.abc.Iterable[builtins.str] | None = ...,
+        snapshots: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
+        unanswered: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["snapshots", b"snapshots", "unanswered", b"unanswered"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshots", b"snapshots", "unanswered", b"unanswered"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___BatchLookupByGraphHashResponse = BatchLookupByGraphHashResponse
+Global___BatchLookupByGraphHashResponse: _TypeAlias = BatchLookupByGraphHashResponse  # noqa: Y015
 
-@typing.final
-class GetSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    INCLUDE_FILES_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    INCLUDE_FILES_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
     """An id, or four or more digits that start exactly one."""
-    include_files: builtins.bool
+    include_files: _builtins.bool
     """A long file list can pass gRPC's default receive limit of 4 MB."""
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        include_files: builtins.bool = ...,
+        snapshot_id: _builtins.str = ...,
+        include_files: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["include_files", b"include_files", "snapshot_id", b"snapshot_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_files", b"include_files", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetSnapshotRequest = GetSnapshotRequest
+Global___GetSnapshotRequest: _TypeAlias = GetSnapshotRequest  # noqa: Y015
 
-@typing.final
-class GetSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    EXECUTION_FIELD_NUMBER: builtins.int
-    READERS_FIELD_NUMBER: builtins.int
-    PINNED_BY_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
-    @property
-    def execution(self) -> snapreg.v1.resources_pb2.Execution:
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    READERS_FIELD_NUMBER: _builtins.int
+    PINNED_BY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
+    @_builtins.property
+    def execution(self) -> _resources_pb2.Execution:
         """The writer's execution, for as long as that is kept."""
 
-    @property
-    def readers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Reader]:
+    @_builtins.property
+    def readers(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Reader]:
         """Up to 1,000, by run id."""
 
-    @property
-    def pinned_by(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Execution]:
+    @_builtins.property
+    def pinned_by(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Execution]:
         """The executions that pin it; up to 1,000."""
 
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
-        execution: snapreg.v1.resources_pb2.Execution | None = ...,
-        readers: collections.abc.Iterable[snapreg.v1.resources_pb2.Reader] | None = ...,
-        pinned_by: collections.abc.Iterable[snapreg.v1.resources_pb2.Execution] | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
+        execution: _resources_pb2.Execution | None = ...,
+        readers: _abc.Iterable[_resources_pb2.Reader] | None = ...,
+        pinned_by: _abc.Iterable[_resources_pb2.Execution] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["execution", b"execution", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["execution", b"execution", "pinned_by", b"pinned_by", "readers", b"readers", "snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "pinned_by", b"pinned_by", "readers", b"readers", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetSnapshotResponse = GetSnapshotResponse
+Global___GetSnapshotResponse: _TypeAlias = GetSnapshotResponse  # noqa: Y015
 
-@typing.final
-class ListSnapshotsRequest(google.protobuf.message.Message):
+@_typing.final
+class ListSnapshotsRequest(_message.Message):
     """An empty field matches everything."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class LabelsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    READ_BY_FIELD_NUMBER: builtins.int
-    GRAPH_HASH_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    LABELS_FIELD_NUMBER: builtins.int
-    FEATURE_FIELD_NUMBER: builtins.int
-    CREATED_SINCE_FIELD_NUMBER: builtins.int
-    CREATED_BEFORE_FIELD_NUMBER: builtins.int
-    PINNED_FIELD_NUMBER: builtins.int
-    PAGE_SIZE_FIELD_NUMBER: builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    MADE_FROM_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    READ_BY_FIELD_NUMBER: _builtins.int
+    GRAPH_HASH_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    FEATURE_FIELD_NUMBER: _builtins.int
+    CREATED_SINCE_FIELD_NUMBER: _builtins.int
+    CREATED_BEFORE_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    MADE_FROM_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
     """Matches `Snapshot.run_id` or `Snapshot.record.run_id`."""
-    read_by: builtins.str
+    read_by: _builtins.str
     """A run that reused it."""
-    graph_hash: builtins.str
-    volume: builtins.str
-    state: snapreg.v1.resources_pb2.SnapshotState.ValueType
-    name: builtins.str
-    feature: builtins.str
+    graph_hash: _builtins.str
+    volume: _builtins.str
+    state: _resources_pb2.SnapshotState.ValueType
+    name: _builtins.str
+    feature: _builtins.str
     """The name of a variable-length feature."""
-    created_since: builtins.int
+    created_since: _builtins.int
     """`created_at` is this or later."""
-    created_before: builtins.int
+    created_before: _builtins.int
     """`created_at` is earlier than this."""
-    pinned: builtins.bool
+    pinned: _builtins.bool
     """Some execution pins it."""
-    page_size: builtins.int
-    page_token: builtins.str
-    made_from: builtins.str
+    page_size: _builtins.int
+    page_token: _builtins.str
+    made_from: _builtins.str
     """The id of one of its `inputs`."""
-    @property
-    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
-        read_by: builtins.str = ...,
-        graph_hash: builtins.str = ...,
-        volume: builtins.str = ...,
-        state: snapreg.v1.resources_pb2.SnapshotState.ValueType = ...,
-        name: builtins.str = ...,
-        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        feature: builtins.str = ...,
-        created_since: builtins.int = ...,
-        created_before: builtins.int = ...,
-        pinned: builtins.bool = ...,
-        page_size: builtins.int = ...,
-        page_token: builtins.str = ...,
-        made_from: builtins.str = ...,
+        run_id: _builtins.str = ...,
+        read_by: _builtins.str = ...,
+        graph_hash: _builtins.str = ...,
+        volume: _builtins.str = ...,
+        state: _resources_pb2.SnapshotState.ValueType = ...,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        feature: _builtins.str = ...,
+        created_since: _builtins.int = ...,
+        created_before: _builtins.int = ...,
+        pinned: _builtins.bool = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+        made_from: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "made_from", b"made_from", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "made_from", b"made_from", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListSnapshotsRequest = ListSnapshotsRequest
+Global___ListSnapshotsRequest: _TypeAlias = ListSnapshotsRequest  # noqa: Y015
 
-@typing.final
-class ListSnapshotsResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ListSnapshotsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOTS_FIELD_NUMBER: builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    next_page_token: builtins.str
-    @property
-    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Snapshot]: ...
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]: ...
     def __init__(
         self,
         *,
-        snapshots: collections.abc.Iterable[snapreg.v1.resources_pb2.Snapshot] | None = ...,
-        next_page_token: builtins.str = ...,
+        snapshots: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "snapshots", b"snapshots"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "snapshots", b"snapshots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListSnapshotsResponse = ListSnapshotsResponse
+Global___ListSnapshotsResponse: _TypeAlias = ListSnapshotsResponse  # noqa: Y015
 
-@typing.final
-class StartExecutionRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class StartExecutionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    HOST_FIELD_NUMBER: builtins.int
-    PID_FIELD_NUMBER: builtins.int
-    LEASE_SECONDS_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
     """Generated if empty. Choose one to make the call safe to retry."""
-    run_id: builtins.str
-    host: builtins.str
-    pid: builtins.int
-    lease_seconds: builtins.float
+    run_id: _builtins.str
+    host: _builtins.str
+    pid: _builtins.int
+    lease_seconds: _builtins.float
     """From 1 to 86,400; 0 means 30."""
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
-        run_id: builtins.str = ...,
-        host: builtins.str = ...,
-        pid: builtins.int = ...,
-        lease_seconds: builtins.float = ...,
+        execution_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        host: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        lease_seconds: _builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "host", b"host", "lease_seconds", b"lease_seconds", "pid", b"pid", "run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "host", b"host", "lease_seconds", b"lease_seconds", "pid", b"pid", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___StartExecutionRequest = StartExecutionRequest
+Global___StartExecutionRequest: _TypeAlias = StartExecutionRequest  # noqa: Y015
 
-@typing.final
-class StartExecutionResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class StartExecutionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EXECUTION_FIELD_NUMBER: builtins.int
-    EPOCH_FIELD_NUMBER: builtins.int
-    epoch: builtins.str
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.str
     """See HeartbeatResponse."""
-    @property
-    def execution(self) -> snapreg.v1.resources_pb2.Execution: ...
+    @_builtins.property
+    def execution(self) -> _resources_pb2.Execution: ...
     def __init__(
         self,
         *,
-        execution: snapreg.v1.resources_pb2.Execution | None = ...,
-        epoch: builtins.str = ...,
+        execution: _resources_pb2.Execution | None = ...,
+        epoch: _builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["execution", b"execution"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "execution", b"execution"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "execution", b"execution"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___StartExecutionResponse = StartExecutionResponse
+Global___StartExecutionResponse: _TypeAlias = StartExecutionResponse  # noqa: Y015
 
-@typing.final
-class HeartbeatRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class HeartbeatRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Held(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Held(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        CLAIM_ID_FIELD_NUMBER: builtins.int
-        PROGRESS_FIELD_NUMBER: builtins.int
-        claim_id: builtins.str
-        @property
-        def progress(self) -> snapreg.v1.resources_pb2.Progress: ...
+        CLAIM_ID_FIELD_NUMBER: _builtins.int
+        PROGRESS_FIELD_NUMBER: _builtins.int
+        claim_id: _builtins.str
+        @_builtins.property
+        def progress(self) -> _resources_pb2.Progress: ...
         def __init__(
             self,
             *,
-            claim_id: builtins.str = ...,
-            progress: snapreg.v1.resources_pb2.Progress | None = ...,
+            claim_id: _builtins.str = ...,
+            progress: _resources_pb2.Progress | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "progress", b"progress"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "progress", b"progress"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class GivenUp(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class GivenUp(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        CLAIM_ID_FIELD_NUMBER: builtins.int
-        REASON_FIELD_NUMBER: builtins.int
-        FAILED_FIELD_NUMBER: builtins.int
-        claim_id: builtins.str
-        reason: builtins.str
-        failed: builtins.bool
+        CLAIM_ID_FIELD_NUMBER: _builtins.int
+        REASON_FIELD_NUMBER: _builtins.int
+        FAILED_FIELD_NUMBER: _builtins.int
+        claim_id: _builtins.str
+        reason: _builtins.str
+        failed: _builtins.bool
         """Its build raised an error, as opposed to being stopped."""
         def __init__(
             self,
             *,
-            claim_id: builtins.str = ...,
-            reason: builtins.str = ...,
-            failed: builtins.bool = ...,
+            claim_id: _builtins.str = ...,
+            reason: _builtins.str = ...,
+            failed: _builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "failed", b"failed", "reason", b"reason"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "failed", b"failed", "reason", b"reason"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    HELD_FIELD_NUMBER: builtins.int
-    GIVEN_UP_FIELD_NUMBER: builtins.int
-    PIN_SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
-    @property
-    def held(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HeartbeatRequest.Held]:
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    GIVEN_UP_FIELD_NUMBER: _builtins.int
+    PIN_SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
+    @_builtins.property
+    def held(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeartbeatRequest.Held]:
         """The claims that the client believes it holds."""
 
-    @property
-    def given_up(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HeartbeatRequest.GivenUp]:
+    @_builtins.property
+    def given_up(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeartbeatRequest.GivenUp]:
         """Claims that it no longer wants, whether or not it heard that they were granted. They are
         abandoned if in force, and refused if they arrive later.
         """
 
-    @property
-    def pin_snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def pin_snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Snapshots to pin again, after a restore or for a new execution. Unknown ids are skipped."""
 
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
-        held: collections.abc.Iterable[global___HeartbeatRequest.Held] | None = ...,
-        given_up: collections.abc.Iterable[global___HeartbeatRequest.GivenUp] | None = ...,
-        pin_snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        execution_id: _builtins.str = ...,
+        held: _abc.Iterable[Global___HeartbeatRequest.Held] | None = ...,
+        given_up: _abc.Iterable[Global___HeartbeatRequest.GivenUp] | None = ...,
+        pin_snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "given_up", b"given_up", "held", b"held", "pin_snapshot_ids", b"pin_snapshot_ids"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "given_up", b"given_up", "held", b"held", "pin_snapshot_ids", b"pin_snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___HeartbeatRequest = HeartbeatRequest
+Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 
-@typing.final
-class HeartbeatResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class HeartbeatResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    LOST_CLAIM_IDS_FIELD_NUMBER: builtins.int
-    EPOCH_FIELD_NUMBER: builtins.int
-    UNKNOWN_SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
-    epoch: builtins.str
+    LOST_CLAIM_IDS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    UNKNOWN_SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.str
     """A change means that the database was restored, and recent pins may be missing."""
-    @property
-    def lost_claim_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def lost_claim_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of `held` that are no longer in force."""
 
-    @property
-    def unknown_snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def unknown_snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those of `pin_snapshot_ids` that are unknown or deleted. Send them again: they may come back."""
 
     def __init__(
         self,
         *,
-        lost_claim_ids: collections.abc.Iterable[builtins.str] | None = ...,
-        epoch: builtins.str = ...,
-        unknown_snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        lost_claim_ids: _abc.Iterable[_builtins.str] | None = ...,
+        epoch: _builtins.str = ...,
+        unknown_snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "lost_claim_ids", b"lost_claim_ids", "unknown_snapshot_ids", b"unknown_snapshot_ids"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "lost_claim_ids", b"lost_claim_ids", "unknown_snapshot_ids", b"unknown_snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___HeartbeatResponse = HeartbeatResponse
+Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
 
-@typing.final
-class EndExecutionRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class EndExecutionRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
+        execution_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___EndExecutionRequest = EndExecutionRequest
+Global___EndExecutionRequest: _TypeAlias = EndExecutionRequest  # noqa: Y015
 
-@typing.final
-class EndExecutionResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class EndExecutionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___EndExecutionResponse = EndExecutionResponse
+Global___EndExecutionResponse: _TypeAlias = EndExecutionResponse  # noqa: Y015
 
-@typing.final
-class ReleasePinsRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReleasePinsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
-    request_id: builtins.str
-    @property
-    def snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
+    request_id: _builtins.str
+    @_builtins.property
+    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 1,000."""
 
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
-        snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
-        request_id: builtins.str = ...,
+        execution_id: _builtins.str = ...,
+        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "request_id", b"request_id", "snapshot_ids", b"snapshot_ids"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "request_id", b"request_id", "snapshot_ids", b"snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReleasePinsRequest = ReleasePinsRequest
+Global___ReleasePinsRequest: _TypeAlias = ReleasePinsRequest  # noqa: Y015
 
-@typing.final
-class ReleasePinsResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReleasePinsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReleasePinsResponse = ReleasePinsResponse
+Global___ReleasePinsResponse: _TypeAlias = ReleasePinsResponse  # noqa: Y015
 
-@typing.final
-class ClaimSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ClaimSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class LabelsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class IngredientsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class IngredientsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    CLAIM_ID_FIELD_NUMBER: builtins.int
-    GRAPH_HASH_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    WAIT_SECONDS_FIELD_NUMBER: builtins.int
-    REUSE_ONLY_FIELD_NUMBER: builtins.int
-    INCLUDE_FILES_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    LABELS_FIELD_NUMBER: builtins.int
-    INGREDIENTS_FIELD_NUMBER: builtins.int
-    WAITING_SINCE_FIELD_NUMBER: builtins.int
-    STALL_SECONDS_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
-    claim_id: builtins.str
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    CLAIM_ID_FIELD_NUMBER: _builtins.int
+    GRAPH_HASH_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    REUSE_ONLY_FIELD_NUMBER: _builtins.int
+    INCLUDE_FILES_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    INGREDIENTS_FIELD_NUMBER: _builtins.int
+    WAITING_SINCE_FIELD_NUMBER: _builtins.int
+    STALL_SECONDS_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
+    claim_id: _builtins.str
     """Chosen by the client, new for each claim and the same for its retries."""
-    graph_hash: builtins.str
-    volume: builtins.str
+    graph_hash: _builtins.str
+    volume: _builtins.str
     """Matched exactly: the empty volume is a volume of its own."""
-    wait_seconds: builtins.float
+    wait_seconds: _builtins.float
     """How long to wait, up to 3,600, before answering BUSY. BUSY may come sooner; ask again."""
-    reuse_only: builtins.bool
+    reuse_only: _builtins.bool
     """Reuse or answer MISSING; never write or wait."""
-    include_files: builtins.bool
+    include_files: _builtins.bool
     """Send the file list with REUSE."""
-    name: builtins.str
+    name: _builtins.str
     """These go on the new snapshot if the claim is granted."""
-    waiting_since: builtins.int
+    waiting_since: _builtins.int
     """The `created_at` of the first claim that this one was told to wait for. If three builds in a
     row have failed from that one on, the answer is BUILD_FAILED, with their reasons.
     """
-    stall_seconds: builtins.float
+    stall_seconds: _builtins.float
     """Take over from a writer that has reported progress, but none that is new for this long.
     From 2 to 10,000,000; 0 means never.
     """
-    @property
-    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
-    @property
-    def ingredients(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def ingredients(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
-        claim_id: builtins.str = ...,
-        graph_hash: builtins.str = ...,
-        volume: builtins.str = ...,
-        wait_seconds: builtins.float = ...,
-        reuse_only: builtins.bool = ...,
-        include_files: builtins.bool = ...,
-        name: builtins.str = ...,
-        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        ingredients: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        waiting_since: builtins.int = ...,
-        stall_seconds: builtins.float = ...,
+        execution_id: _builtins.str = ...,
+        claim_id: _builtins.str = ...,
+        graph_hash: _builtins.str = ...,
+        volume: _builtins.str = ...,
+        wait_seconds: _builtins.float = ...,
+        reuse_only: _builtins.bool = ...,
+        include_files: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ingredients: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        waiting_since: _builtins.int = ...,
+        stall_seconds: _builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["claim_id", b"claim_id", "execution_id", b"execution_id", "graph_hash", b"graph_hash", "include_files", b"include_files", "ingredients", b"ingredients", "labels", b"labels", "name", b"name", "reuse_only", b"reuse_only", "stall_seconds", b"stall_seconds", "volume", b"volume", "wait_seconds", b"wait_seconds", "waiting_since", b"waiting_since"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_id", b"claim_id", "execution_id", b"execution_id", "graph_hash", b"graph_hash", "include_files", b"include_files", "ingredients", b"ingredients", "labels", b"labels", "name", b"name", "reuse_only", b"reuse_only", "stall_seconds", b"stall_seconds", "volume", b"volume", "wait_seconds", b"wait_seconds", "waiting_since", b"waiting_since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ClaimSnapshotRequest = ClaimSnapshotRequest
+Global___ClaimSnapshotRequest: _TypeAlias = ClaimSnapshotRequest  # noqa: Y015
 
-@typing.final
-class ClaimSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ClaimSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    OUTCOME_FIELD_NUMBER: builtins.int
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    outcome: global___ClaimOutcome.ValueType
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    outcome: Global___ClaimOutcome.ValueType
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        outcome: global___ClaimOutcome.ValueType = ...,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        outcome: Global___ClaimOutcome.ValueType = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["outcome", b"outcome", "snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ClaimSnapshotResponse = ClaimSnapshotResponse
+Global___ClaimSnapshotResponse: _TypeAlias = ClaimSnapshotResponse  # noqa: Y015
 
-@typing.final
-class AbortSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class AbortSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
-    reason: builtins.str
-    request_id: builtins.str
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    reason: _builtins.str
+    request_id: _builtins.str
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        reason: builtins.str = ...,
-        request_id: builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___AbortSnapshotRequest = AbortSnapshotRequest
+Global___AbortSnapshotRequest: _TypeAlias = AbortSnapshotRequest  # noqa: Y015
 
-@typing.final
-class AbortSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class AbortSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___AbortSnapshotResponse = AbortSnapshotResponse
+Global___AbortSnapshotResponse: _TypeAlias = AbortSnapshotResponse  # noqa: Y015
 
-@typing.final
-class InvalidateSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class InvalidateSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    RECOVERABLE_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
-    reason: builtins.str
-    request_id: builtins.str
-    recoverable: builtins.bool
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    RECOVERABLE_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    reason: _builtins.str
+    request_id: _builtins.str
+    recoverable: _builtins.bool
     """The caller only found the files damaged where it looked. See `Snapshot.recoverable`."""
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        reason: builtins.str = ...,
-        request_id: builtins.str = ...,
-        recoverable: builtins.bool = ...,
+        snapshot_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        recoverable: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___InvalidateSnapshotRequest = InvalidateSnapshotRequest
+Global___InvalidateSnapshotRequest: _TypeAlias = InvalidateSnapshotRequest  # noqa: Y015
 
-@typing.final
-class InvalidateSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class InvalidateSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___InvalidateSnapshotResponse = InvalidateSnapshotResponse
+Global___InvalidateSnapshotResponse: _TypeAlias = InvalidateSnapshotResponse  # noqa: Y015
 
-@typing.final
-class DeleteSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DeleteSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    IF_UNUSED_SINCE_FIELD_NUMBER: builtins.int
-    RECOVERABLE_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
-    reason: builtins.str
-    request_id: builtins.str
-    if_unused_since: builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    IF_UNUSED_SINCE_FIELD_NUMBER: _builtins.int
+    RECOVERABLE_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    reason: _builtins.str
+    request_id: _builtins.str
+    if_unused_since: _builtins.int
     """The `used_at` that the decision to delete was based on."""
-    recoverable: builtins.bool
+    recoverable: _builtins.bool
     """The caller is only freeing space in one place. It does not undo an invalidation."""
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        reason: builtins.str = ...,
-        request_id: builtins.str = ...,
-        if_unused_since: builtins.int | None = ...,
-        recoverable: builtins.bool = ...,
+        snapshot_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        if_unused_since: _builtins.int | None = ...,
+        recoverable: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since", "reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_if_unused_since", b"_if_unused_since"]) -> typing.Literal["if_unused_since"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_unused_since", b"_if_unused_since", "if_unused_since", b"if_unused_since", "reason", b"reason", "recoverable", b"recoverable", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__if_unused_since: _TypeAlias = _typing.Literal["if_unused_since"]  # noqa: Y015
+    _WhichOneofArgType__if_unused_since: _TypeAlias = _typing.Literal["_if_unused_since", b"_if_unused_since"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__if_unused_since) -> _WhichOneofReturnType__if_unused_since | None: ...
 
-global___DeleteSnapshotRequest = DeleteSnapshotRequest
+Global___DeleteSnapshotRequest: _TypeAlias = DeleteSnapshotRequest  # noqa: Y015
 
-@typing.final
-class DeleteSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DeleteSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DeleteSnapshotResponse = DeleteSnapshotResponse
+Global___DeleteSnapshotResponse: _TypeAlias = DeleteSnapshotResponse  # noqa: Y015
 
-@typing.final
-class RecoverSnapshotRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RecoverSnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_ID_FIELD_NUMBER: builtins.int
-    IF_REVISION_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    snapshot_id: builtins.str
-    if_revision: builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    IF_REVISION_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    if_revision: _builtins.int
     """Its revision from before the caller looked at the files."""
-    request_id: builtins.str
+    request_id: _builtins.str
     def __init__(
         self,
         *,
-        snapshot_id: builtins.str = ...,
-        if_revision: builtins.int = ...,
-        request_id: builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        if_revision: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["if_revision", b"if_revision", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["if_revision", b"if_revision", "request_id", b"request_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RecoverSnapshotRequest = RecoverSnapshotRequest
+Global___RecoverSnapshotRequest: _TypeAlias = RecoverSnapshotRequest  # noqa: Y015
 
-@typing.final
-class RecoverSnapshotResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RecoverSnapshotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snapshot(self) -> snapreg.v1.resources_pb2.Snapshot: ...
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
         self,
         *,
-        snapshot: snapreg.v1.resources_pb2.Snapshot | None = ...,
+        snapshot: _resources_pb2.Snapshot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RecoverSnapshotResponse = RecoverSnapshotResponse
+Global___RecoverSnapshotResponse: _TypeAlias = RecoverSnapshotResponse  # noqa: Y015
 
-@typing.final
-class RelocateSnapshotsRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RelocateSnapshotsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOT_IDS_FIELD_NUMBER: builtins.int
-    ROOT_URI_FIELD_NUMBER: builtins.int
-    root_uri: builtins.str
-    @property
-    def snapshot_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    ROOT_URI_FIELD_NUMBER: _builtins.int
+    root_uri: _builtins.str
+    @_builtins.property
+    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 1,000."""
 
     def __init__(
         self,
         *,
-        snapshot_ids: collections.abc.Iterable[builtins.str] | None = ...,
-        root_uri: builtins.str = ...,
+        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
+        root_uri: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["root_uri", b"root_uri", "snapshot_ids", b"snapshot_ids"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["root_uri", b"root_uri", "snapshot_ids", b"snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RelocateSnapshotsRequest = RelocateSnapshotsRequest
+Global___RelocateSnapshotsRequest: _TypeAlias = RelocateSnapshotsRequest  # noqa: Y015
 
-@typing.final
-class RelocateSnapshotsResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RelocateSnapshotsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RelocateSnapshotsResponse = RelocateSnapshotsResponse
+Global___RelocateSnapshotsResponse: _TypeAlias = RelocateSnapshotsResponse  # noqa: Y015
 
-@typing.final
-class WatchRequest(google.protobuf.message.Message):
+@_typing.final
+class WatchRequest(_message.Message):
     """The filters mean what they do in ListSnapshotsRequest."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class LabelsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    CURSOR_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    GRAPH_HASH_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    LABELS_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    graph_hash: builtins.str
-    volume: builtins.str
-    state: snapreg.v1.resources_pb2.SnapshotState.ValueType
-    name: builtins.str
-    @property
-    def cursor(self) -> snapreg.v1.resources_pb2.Cursor:
+    CURSOR_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    GRAPH_HASH_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    graph_hash: _builtins.str
+    volume: _builtins.str
+    state: _resources_pb2.SnapshotState.ValueType
+    name: _builtins.str
+    @_builtins.property
+    def cursor(self) -> _resources_pb2.Cursor:
         """Deliver what came after this. Unset means from now on."""
 
-    @property
-    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
-        cursor: snapreg.v1.resources_pb2.Cursor | None = ...,
-        run_id: builtins.str = ...,
-        graph_hash: builtins.str = ...,
-        volume: builtins.str = ...,
-        state: snapreg.v1.resources_pb2.SnapshotState.ValueType = ...,
-        name: builtins.str = ...,
-        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        cursor: _resources_pb2.Cursor | None = ...,
+        run_id: _builtins.str = ...,
+        graph_hash: _builtins.str = ...,
+        volume: _builtins.str = ...,
+        state: _resources_pb2.SnapshotState.ValueType = ...,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cursor", b"cursor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "graph_hash", b"graph_hash", "labels", b"labels", "name", b"name", "run_id", b"run_id", "state", b"state", "volume", b"volume"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "graph_hash", b"graph_hash", "labels", b"labels", "name", b"name", "run_id", b"run_id", "state", b"state", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___WatchRequest = WatchRequest
+Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
 
-@typing.final
-class WatchResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class WatchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAPSHOTS_FIELD_NUMBER: builtins.int
-    CURSOR_FIELD_NUMBER: builtins.int
-    @property
-    def snapshots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Snapshot]:
+    SNAPSHOTS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]:
         """Each as it was just after the change."""
 
-    @property
-    def cursor(self) -> snapreg.v1.resources_pb2.Cursor:
+    @_builtins.property
+    def cursor(self) -> _resources_pb2.Cursor:
         """Resumes after this response."""
 
     def __init__(
         self,
         *,
-        snapshots: collections.abc.Iterable[snapreg.v1.resources_pb2.Snapshot] | None = ...,
-        cursor: snapreg.v1.resources_pb2.Cursor | None = ...,
+        snapshots: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
+        cursor: _resources_pb2.Cursor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cursor", b"cursor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "snapshots", b"snapshots"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "snapshots", b"snapshots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___WatchResponse = WatchResponse
+Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 
-@typing.final
-class PutResourceHandlesRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class PutResourceHandlesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    HANDLES_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    execution_id: builtins.str
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    HANDLES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    execution_id: _builtins.str
     """Optional. It must belong to the run."""
-    request_id: builtins.str
-    @property
-    def handles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.tensorflow_pb2.ResourceHandleProto]:
+    request_id: _builtins.str
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.ResourceHandleProto]:
         """Up to 1,000."""
 
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
-        execution_id: builtins.str = ...,
-        handles: collections.abc.Iterable[snapreg.v1.tensorflow_pb2.ResourceHandleProto] | None = ...,
-        request_id: builtins.str = ...,
+        run_id: _builtins.str = ...,
+        execution_id: _builtins.str = ...,
+        handles: _abc.Iterable[_tensorflow_pb2.ResourceHandleProto] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "handles", b"handles", "request_id", b"request_id", "run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "handles", b"handles", "request_id", b"request_id", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___PutResourceHandlesRequest = PutResourceHandlesRequest
+Global___PutResourceHandlesRequest: _TypeAlias = PutResourceHandlesRequest  # noqa: Y015
 
-@typing.final
-class PutResourceHandlesResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class PutResourceHandlesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___PutResourceHandlesResponse = PutResourceHandlesResponse
+Global___PutResourceHandlesResponse: _TypeAlias = PutResourceHandlesResponse  # noqa: Y015
 
-@typing.final
-class ListResourceHandlesRequest(google.protobuf.message.Message):
+@_typing.final
+class ListResourceHandlesRequest(_message.Message):
     """An empty field matches everything."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    PAGE_SIZE_FIELD_NUMBER: builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    page_size: builtins.int
-    page_token: builtins.str
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    page_size: _builtins.int
+    page_token: _builtins.str
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
-        page_size: builtins.int = ...,
-        page_token: builtins.str = ...,
+        run_id: _builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListResourceHandlesRequest = ListResourceHandlesRequest
+Global___ListResourceHandlesRequest: _TypeAlias = ListResourceHandlesRequest  # noqa: Y015
 
-@typing.final
-class ListResourceHandlesResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ListResourceHandlesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    HANDLES_FIELD_NUMBER: builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    next_page_token: builtins.str
-    @property
-    def handles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.ResourceHandle]: ...
+    HANDLES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.ResourceHandle]: ...
     def __init__(
         self,
         *,
-        handles: collections.abc.Iterable[snapreg.v1.resources_pb2.ResourceHandle] | None = ...,
-        next_page_token: builtins.str = ...,
+        handles: _abc.Iterable[_resources_pb2.ResourceHandle] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["handles", b"handles", "next_page_token", b"next_page_token"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListResourceHandlesResponse = ListResourceHandlesResponse
+Global___ListResourceHandlesResponse: _TypeAlias = ListResourceHandlesResponse  # noqa: Y015
 
-@typing.final
-class ReportMemoryRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReportMemoryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    SAMPLES_FIELD_NUMBER: builtins.int
-    REQUEST_ID_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    request_id: builtins.str
-    @property
-    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.tensorflow_pb2.SnapShot]:
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    request_id: _builtins.str
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.SnapShot]:
         """Up to 1,000."""
 
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
-        samples: collections.abc.Iterable[snapreg.v1.tensorflow_pb2.SnapShot] | None = ...,
-        request_id: builtins.str = ...,
+        run_id: _builtins.str = ...,
+        samples: _abc.Iterable[_tensorflow_pb2.SnapShot] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "run_id", b"run_id", "samples", b"samples"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReportMemoryRequest = ReportMemoryRequest
+Global___ReportMemoryRequest: _TypeAlias = ReportMemoryRequest  # noqa: Y015
 
-@typing.final
-class ReportMemoryResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReportMemoryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReportMemoryResponse = ReportMemoryResponse
+Global___ReportMemoryResponse: _TypeAlias = ReportMemoryResponse  # noqa: Y015
 
-@typing.final
-class GetRunRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetRunRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetRunRequest = GetRunRequest
+Global___GetRunRequest: _TypeAlias = GetRunRequest  # noqa: Y015
 
-@typing.final
-class GetRunResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetRunResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_FIELD_NUMBER: builtins.int
-    EXECUTIONS_FIELD_NUMBER: builtins.int
-    MEMORY_FIELD_NUMBER: builtins.int
-    @property
-    def run(self) -> snapreg.v1.resources_pb2.Run: ...
-    @property
-    def executions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Execution]:
+    RUN_FIELD_NUMBER: _builtins.int
+    EXECUTIONS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def run(self) -> _resources_pb2.Run: ...
+    @_builtins.property
+    def executions(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Execution]:
         """The newest 1,000."""
 
-    @property
-    def memory(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.tensorflow_pb2.SnapShot]:
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.SnapShot]:
         """By rising `action_count`."""
 
     def __init__(
         self,
         *,
-        run: snapreg.v1.resources_pb2.Run | None = ...,
-        executions: collections.abc.Iterable[snapreg.v1.resources_pb2.Execution] | None = ...,
-        memory: collections.abc.Iterable[snapreg.v1.tensorflow_pb2.SnapShot] | None = ...,
+        run: _resources_pb2.Run | None = ...,
+        executions: _abc.Iterable[_resources_pb2.Execution] | None = ...,
+        memory: _abc.Iterable[_tensorflow_pb2.SnapShot] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["run", b"run"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["executions", b"executions", "memory", b"memory", "run", b"run"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executions", b"executions", "memory", b"memory", "run", b"run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetRunResponse = GetRunResponse
+Global___GetRunResponse: _TypeAlias = GetRunResponse  # noqa: Y015
 
-@typing.final
-class ListRunsRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ListRunsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    PAGE_SIZE_FIELD_NUMBER: builtins.int
-    PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    page_size: builtins.int
-    page_token: builtins.str
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    page_token: _builtins.str
     def __init__(
         self,
         *,
-        page_size: builtins.int = ...,
-        page_token: builtins.str = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListRunsRequest = ListRunsRequest
+Global___ListRunsRequest: _TypeAlias = ListRunsRequest  # noqa: Y015
 
-@typing.final
-class ListRunsResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ListRunsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUNS_FIELD_NUMBER: builtins.int
-    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
-    next_page_token: builtins.str
-    @property
-    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[snapreg.v1.resources_pb2.Run]: ...
+    RUNS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Run]: ...
     def __init__(
         self,
         *,
-        runs: collections.abc.Iterable[snapreg.v1.resources_pb2.Run] | None = ...,
-        next_page_token: builtins.str = ...,
+        runs: _abc.Iterable[_resources_pb2.Run] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "runs", b"runs"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListRunsResponse = ListRunsResponse
+Global___ListRunsResponse: _TypeAlias = ListRunsResponse  # noqa: Y015
 
-@typing.final
-class GetTimeRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetTimeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetTimeRequest = GetTimeRequest
+Global___GetTimeRequest: _TypeAlias = GetTimeRequest  # noqa: Y015
 
-@typing.final
-class GetTimeResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class GetTimeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NOW_FIELD_NUMBER: builtins.int
-    now: builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    now: _builtins.int
     """Microseconds since 1970."""
     def __init__(
         self,
         *,
-        now: builtins.int = ...,
+        now: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["now", b"now"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["now", b"now"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___GetTimeResponse = GetTimeResponse
+Global___GetTimeResponse: _TypeAlias = GetTimeResponse  # noqa: Y015
 
-@typing.final
-class ExchangeRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ExchangeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    METHOD_FIELD_NUMBER: builtins.int
-    REQUEST_FIELD_NUMBER: builtins.int
-    method: builtins.str
+    METHOD_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
     """Such as "LookupByGraphHash"."""
-    request: builtins.bytes
+    request: _builtins.bytes
     """That method's request, serialized."""
     def __init__(
         self,
         *,
-        method: builtins.str = ...,
-        request: builtins.bytes = ...,
+        method: _builtins.str = ...,
+        request: _builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["method", b"method", "request", b"request"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ExchangeRequest = ExchangeRequest
+Global___ExchangeRequest: _TypeAlias = ExchangeRequest  # noqa: Y015
 
-@typing.final
-class ExchangeResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ExchangeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RESPONSE_FIELD_NUMBER: builtins.int
-    CODE_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    MESSAGE_FIELD_NUMBER: builtins.int
-    response: builtins.bytes
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    response: _builtins.bytes
     """The method's response, serialized, unless `reason` is set."""
-    code: builtins.str
+    code: _builtins.str
     """What the unary call would have ended with: the name of a canonical code, the trailer
     `snapreg-reason`, and a sentence.
     """
-    reason: builtins.str
-    message: builtins.str
+    reason: _builtins.str
+    message: _builtins.str
     def __init__(
         self,
         *,
-        response: builtins.bytes = ...,
-        code: builtins.str = ...,
-        reason: builtins.str = ...,
-        message: builtins.str = ...,
+        response: _builtins.bytes = ...,
+        code: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "response", b"response"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ExchangeResponse = ExchangeResponse
+Global___ExchangeResponse: _TypeAlias = ExchangeResponse  # noqa: Y015

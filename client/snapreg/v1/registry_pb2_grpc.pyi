@@ -3,19 +3,28 @@
 isort:skip_file
 """
 
-import abc
-import collections.abc
-import grpc
-import grpc.aio
-import snapreg.v1.registry_pb2
-import typing
+from collections import abc as _abc
+from grpc import aio as _aio
+from snapreg.v1 import registry_pb2 as _registry_pb2
+import abc as _abc_1
+import grpc as _grpc
+import sys
+import typing as _typing
 
-_T = typing.TypeVar("_T")
+if sys.version_info >= (3, 11):
+    from typing import Self as _Self
+else:
+    from typing_extensions import Self as _Self
 
-class _MaybeAsyncIterator(collections.abc.AsyncIterator[_T], collections.abc.Iterator[_T], metaclass=abc.ABCMeta): ...
+_T = _typing.TypeVar("_T")
 
-class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type: ignore[misc, type-arg]
+class _MaybeAsyncIterator(_abc.AsyncIterator[_T], _abc.Iterator[_T], metaclass=_abc_1.ABCMeta): ...
+
+class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ignore[misc, type-arg]
     ...
+
+GRPC_GENERATED_VERSION: str
+GRPC_VERSION: str
 
 class RegistryServiceStub:
     """Hands each dataset to one job, lets the others reuse it, and remembers who wrote and read what.
@@ -35,83 +44,43 @@ class RegistryServiceStub:
     filters it came with.
     """
 
-    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    RegisterSnapshots: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RegisterSnapshotsRequest,
-        snapreg.v1.registry_pb2.RegisterSnapshotsResponse,
-    ]
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> RegistryServiceAsyncStub: ...
+    RegisterSnapshots: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RegisterSnapshotsRequest, _registry_pb2.RegisterSnapshotsResponse]
     """Stores snapshots, all or none, with no lease. One whose record is finalized becomes FINALIZED,
     or DUPLICATE if its key is taken; any other is WRITING. An `id` that is already stored gives the
     stored snapshot, or ALREADY_EXISTS if that has another key.
     """
-
-    FinalizeSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.FinalizeSnapshotRequest,
-        snapreg.v1.registry_pb2.FinalizeSnapshotResponse,
-    ]
+    FinalizeSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.FinalizeSnapshotRequest, _registry_pb2.FinalizeSnapshotResponse]
     """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
     waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
     claim was taken over. Finalizing again with the same values succeeds.
     Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
     invalidated.
     """
-
-    LookupByGraphHash: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.LookupByGraphHashRequest,
-        snapreg.v1.registry_pb2.LookupByGraphHashResponse,
-    ]
+    LookupByGraphHash: _grpc.UnaryUnaryMultiCallable[_registry_pb2.LookupByGraphHashRequest, _registry_pb2.LookupByGraphHashResponse]
     """Finds the FINALIZED snapshot of a key. A miss is an empty answer. It changes nothing."""
-
-    BatchLookupByGraphHash: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.BatchLookupByGraphHashRequest,
-        snapreg.v1.registry_pb2.BatchLookupByGraphHashResponse,
-    ]
+    BatchLookupByGraphHash: _grpc.UnaryUnaryMultiCallable[_registry_pb2.BatchLookupByGraphHashRequest, _registry_pb2.BatchLookupByGraphHashResponse]
     """LookupByGraphHash for up to 1,000 hashes."""
-
-    GetSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetSnapshotRequest,
-        snapreg.v1.registry_pb2.GetSnapshotResponse,
-    ]
+    GetSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetSnapshotRequest, _registry_pb2.GetSnapshotResponse]
     """Gives one snapshot in any state, with who wrote, read and pins it. Errors: NOT_FOUND."""
-
-    ListSnapshots: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListSnapshotsRequest,
-        snapreg.v1.registry_pb2.ListSnapshotsResponse,
-    ]
+    ListSnapshots: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListSnapshotsRequest, _registry_pb2.ListSnapshotsResponse]
     """Lists the snapshots that match every filter given."""
-
-    StartExecution: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.StartExecutionRequest,
-        snapreg.v1.registry_pb2.StartExecutionResponse,
-    ]
+    StartExecution: _grpc.UnaryUnaryMultiCallable[_registry_pb2.StartExecutionRequest, _registry_pb2.StartExecutionResponse]
     """Starts a process's lease. Repeating an `execution_id` renews it.
     Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
     """
-
-    Heartbeat: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.HeartbeatRequest,
-        snapreg.v1.registry_pb2.HeartbeatResponse,
-    ]
+    Heartbeat: _grpc.UnaryUnaryMultiCallable[_registry_pb2.HeartbeatRequest, _registry_pb2.HeartbeatResponse]
     """Renews a lease, even a lapsed one. A repeat does no more than renew it again.
     Errors: EXECUTION_ENDED, also for an unknown execution; start another.
     """
-
-    EndExecution: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.EndExecutionRequest,
-        snapreg.v1.registry_pb2.EndExecutionResponse,
-    ]
+    EndExecution: _grpc.UnaryUnaryMultiCallable[_registry_pb2.EndExecutionRequest, _registry_pb2.EndExecutionResponse]
     """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
-
-    ReleasePins: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ReleasePinsRequest,
-        snapreg.v1.registry_pb2.ReleasePinsResponse,
-    ]
+    ReleasePins: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ReleasePinsRequest, _registry_pb2.ReleasePinsResponse]
     """Drops some of an execution's pins. An id that it does not pin is skipped."""
-
-    ClaimSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ClaimSnapshotRequest,
-        snapreg.v1.registry_pb2.ClaimSnapshotResponse,
-    ]
+    ClaimSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ClaimSnapshotRequest, _registry_pb2.ClaimSnapshotResponse]
     """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
     grant if that is still in force, and is otherwise decided afresh. A grant renews the
@@ -119,103 +88,51 @@ class RegistryServiceStub:
     Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
     BUILD_FAILED, see `waiting_since`.
     """
-
-    AbortSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.AbortSnapshotRequest,
-        snapreg.v1.registry_pb2.AbortSnapshotResponse,
-    ]
+    AbortSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.AbortSnapshotRequest, _registry_pb2.AbortSnapshotResponse]
     """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
     Errors: NOT_FOUND; WRONG_STATE if it has finished.
     """
-
-    InvalidateSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
-        snapreg.v1.registry_pb2.InvalidateSnapshotResponse,
-    ]
+    InvalidateSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.InvalidateSnapshotRequest, _registry_pb2.InvalidateSnapshotResponse]
     """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
     Unless the request says `recoverable`, so does all that was made from it, and neither these nor
     earlier snapshots of its key can be recovered.
     Errors: NOT_FOUND; WRONG_STATE if it never finished.
     """
-
-    DeleteSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.DeleteSnapshotRequest,
-        snapreg.v1.registry_pb2.DeleteSnapshotResponse,
-    ]
+    DeleteSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.DeleteSnapshotRequest, _registry_pb2.DeleteSnapshotResponse]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
     Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
     was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
     """
-
-    RecoverSnapshot: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RecoverSnapshotRequest,
-        snapreg.v1.registry_pb2.RecoverSnapshotResponse,
-    ]
+    RecoverSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RecoverSnapshotRequest, _registry_pb2.RecoverSnapshotResponse]
     """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
     FINALIZED, or as DUPLICATE if its key is taken.
     Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
     """
-
-    RelocateSnapshots: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
-        snapreg.v1.registry_pb2.RelocateSnapshotsResponse,
-    ]
+    RelocateSnapshots: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RelocateSnapshotsRequest, _registry_pb2.RelocateSnapshotsResponse]
     """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
     `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
     """
-
-    Watch: grpc.UnaryStreamMultiCallable[
-        snapreg.v1.registry_pb2.WatchRequest,
-        snapreg.v1.registry_pb2.WatchResponse,
-    ]
+    Watch: _grpc.UnaryStreamMultiCallable[_registry_pb2.WatchRequest, _registry_pb2.WatchResponse]
     """Streams each change of state, in order of revision, without gaps. The first response comes at
     once, and an idle stream gets an empty one every ten seconds.
     Errors: HISTORY_GONE if the cursor is older than what is kept, or from another epoch.
     """
-
-    PutResourceHandles: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.PutResourceHandlesRequest,
-        snapreg.v1.registry_pb2.PutResourceHandlesResponse,
-    ]
+    PutResourceHandles: _grpc.UnaryUnaryMultiCallable[_registry_pb2.PutResourceHandlesRequest, _registry_pb2.PutResourceHandlesResponse]
     """Stores handles. One with the same run, execution, device, container and name is replaced.
     Errors: EXECUTION_ENDED.
     """
-
-    ListResourceHandles: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListResourceHandlesRequest,
-        snapreg.v1.registry_pb2.ListResourceHandlesResponse,
-    ]
+    ListResourceHandles: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListResourceHandlesRequest, _registry_pb2.ListResourceHandlesResponse]
     """Lists handles in the order they were first put."""
-
-    ReportMemory: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ReportMemoryRequest,
-        snapreg.v1.registry_pb2.ReportMemoryResponse,
-    ]
+    ReportMemory: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ReportMemoryRequest, _registry_pb2.ReportMemoryResponse]
     """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
     samples it is thinned, keeping the first, the last and the peak of each stretch.
     """
-
-    GetRun: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetRunRequest,
-        snapreg.v1.registry_pb2.GetRunResponse,
-    ]
+    GetRun: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetRunRequest, _registry_pb2.GetRunResponse]
     """Gives a run's executions and memory timeline. Errors: NOT_FOUND."""
-
-    ListRuns: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListRunsRequest,
-        snapreg.v1.registry_pb2.ListRunsResponse,
-    ]
-
-    GetTime: grpc.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetTimeRequest,
-        snapreg.v1.registry_pb2.GetTimeResponse,
-    ]
+    ListRuns: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListRunsRequest, _registry_pb2.ListRunsResponse]
+    GetTime: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetTimeRequest, _registry_pb2.GetTimeResponse]
     """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
-
-    Exchange: grpc.StreamStreamMultiCallable[
-        snapreg.v1.registry_pb2.ExchangeRequest,
-        snapreg.v1.registry_pb2.ExchangeResponse,
-    ]
+    Exchange: _grpc.StreamStreamMultiCallable[_registry_pb2.ExchangeRequest, _registry_pb2.ExchangeResponse]
     """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
     response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
     cancel the stream. Make calls that overlap on other streams, or as unary calls.
@@ -226,7 +143,8 @@ class RegistryServiceStub:
     heartbeat. The server closes a connection that has not answered its pings for nine seconds.
     """
 
-class RegistryServiceAsyncStub:
+@_typing.type_check_only
+class RegistryServiceAsyncStub(RegistryServiceStub):
     """Hands each dataset to one job, lets the others reuse it, and remembers who wrote and read what.
 
     Each mutation is atomic. Once answered it is on stable storage, and every later read on any
@@ -244,82 +162,40 @@ class RegistryServiceAsyncStub:
     filters it came with.
     """
 
-    RegisterSnapshots: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RegisterSnapshotsRequest,
-        snapreg.v1.registry_pb2.RegisterSnapshotsResponse,
-    ]
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    RegisterSnapshots: _aio.UnaryUnaryMultiCallable[_registry_pb2.RegisterSnapshotsRequest, _registry_pb2.RegisterSnapshotsResponse]  # type: ignore[assignment]
     """Stores snapshots, all or none, with no lease. One whose record is finalized becomes FINALIZED,
     or DUPLICATE if its key is taken; any other is WRITING. An `id` that is already stored gives the
     stored snapshot, or ALREADY_EXISTS if that has another key.
     """
-
-    FinalizeSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.FinalizeSnapshotRequest,
-        snapreg.v1.registry_pb2.FinalizeSnapshotResponse,
-    ]
+    FinalizeSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.FinalizeSnapshotRequest, _registry_pb2.FinalizeSnapshotResponse]  # type: ignore[assignment]
     """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
     waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
     claim was taken over. Finalizing again with the same values succeeds.
     Errors: NOT_FOUND; LEASE_LOST for an abandoned claim; WRONG_STATE, also if an input has been
     invalidated.
     """
-
-    LookupByGraphHash: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.LookupByGraphHashRequest,
-        snapreg.v1.registry_pb2.LookupByGraphHashResponse,
-    ]
+    LookupByGraphHash: _aio.UnaryUnaryMultiCallable[_registry_pb2.LookupByGraphHashRequest, _registry_pb2.LookupByGraphHashResponse]  # type: ignore[assignment]
     """Finds the FINALIZED snapshot of a key. A miss is an empty answer. It changes nothing."""
-
-    BatchLookupByGraphHash: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.BatchLookupByGraphHashRequest,
-        snapreg.v1.registry_pb2.BatchLookupByGraphHashResponse,
-    ]
+    BatchLookupByGraphHash: _aio.UnaryUnaryMultiCallable[_registry_pb2.BatchLookupByGraphHashRequest, _registry_pb2.BatchLookupByGraphHashResponse]  # type: ignore[assignment]
     """LookupByGraphHash for up to 1,000 hashes."""
-
-    GetSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetSnapshotRequest,
-        snapreg.v1.registry_pb2.GetSnapshotResponse,
-    ]
+    GetSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetSnapshotRequest, _registry_pb2.GetSnapshotResponse]  # type: ignore[assignment]
     """Gives one snapshot in any state, with who wrote, read and pins it. Errors: NOT_FOUND."""
-
-    ListSnapshots: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListSnapshotsRequest,
-        snapreg.v1.registry_pb2.ListSnapshotsResponse,
-    ]
+    ListSnapshots: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListSnapshotsRequest, _registry_pb2.ListSnapshotsResponse]  # type: ignore[assignment]
     """Lists the snapshots that match every filter given."""
-
-    StartExecution: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.StartExecutionRequest,
-        snapreg.v1.registry_pb2.StartExecutionResponse,
-    ]
+    StartExecution: _aio.UnaryUnaryMultiCallable[_registry_pb2.StartExecutionRequest, _registry_pb2.StartExecutionResponse]  # type: ignore[assignment]
     """Starts a process's lease. Repeating an `execution_id` renews it.
     Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
     """
-
-    Heartbeat: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.HeartbeatRequest,
-        snapreg.v1.registry_pb2.HeartbeatResponse,
-    ]
+    Heartbeat: _aio.UnaryUnaryMultiCallable[_registry_pb2.HeartbeatRequest, _registry_pb2.HeartbeatResponse]  # type: ignore[assignment]
     """Renews a lease, even a lapsed one. A repeat does no more than renew it again.
     Errors: EXECUTION_ENDED, also for an unknown execution; start another.
     """
-
-    EndExecution: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.EndExecutionRequest,
-        snapreg.v1.registry_pb2.EndExecutionResponse,
-    ]
+    EndExecution: _aio.UnaryUnaryMultiCallable[_registry_pb2.EndExecutionRequest, _registry_pb2.EndExecutionResponse]  # type: ignore[assignment]
     """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
-
-    ReleasePins: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ReleasePinsRequest,
-        snapreg.v1.registry_pb2.ReleasePinsResponse,
-    ]
+    ReleasePins: _aio.UnaryUnaryMultiCallable[_registry_pb2.ReleasePinsRequest, _registry_pb2.ReleasePinsResponse]  # type: ignore[assignment]
     """Drops some of an execution's pins. An id that it does not pin is skipped."""
-
-    ClaimSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ClaimSnapshotRequest,
-        snapreg.v1.registry_pb2.ClaimSnapshotResponse,
-    ]
+    ClaimSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.ClaimSnapshotRequest, _registry_pb2.ClaimSnapshotResponse]  # type: ignore[assignment]
     """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
     lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
     grant if that is still in force, and is otherwise decided afresh. A grant renews the
@@ -327,103 +203,51 @@ class RegistryServiceAsyncStub:
     Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
     BUILD_FAILED, see `waiting_since`.
     """
-
-    AbortSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.AbortSnapshotRequest,
-        snapreg.v1.registry_pb2.AbortSnapshotResponse,
-    ]
+    AbortSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.AbortSnapshotRequest, _registry_pb2.AbortSnapshotResponse]  # type: ignore[assignment]
     """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
     Errors: NOT_FOUND; WRONG_STATE if it has finished.
     """
-
-    InvalidateSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
-        snapreg.v1.registry_pb2.InvalidateSnapshotResponse,
-    ]
+    InvalidateSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.InvalidateSnapshotRequest, _registry_pb2.InvalidateSnapshotResponse]  # type: ignore[assignment]
     """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
     Unless the request says `recoverable`, so does all that was made from it, and neither these nor
     earlier snapshots of its key can be recovered.
     Errors: NOT_FOUND; WRONG_STATE if it never finished.
     """
-
-    DeleteSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.DeleteSnapshotRequest,
-        snapreg.v1.registry_pb2.DeleteSnapshotResponse,
-    ]
+    DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.DeleteSnapshotRequest, _registry_pb2.DeleteSnapshotResponse]  # type: ignore[assignment]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
     Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
     was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
     """
-
-    RecoverSnapshot: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RecoverSnapshotRequest,
-        snapreg.v1.registry_pb2.RecoverSnapshotResponse,
-    ]
+    RecoverSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.RecoverSnapshotRequest, _registry_pb2.RecoverSnapshotResponse]  # type: ignore[assignment]
     """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
     FINALIZED, or as DUPLICATE if its key is taken.
     Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
     """
-
-    RelocateSnapshots: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
-        snapreg.v1.registry_pb2.RelocateSnapshotsResponse,
-    ]
+    RelocateSnapshots: _aio.UnaryUnaryMultiCallable[_registry_pb2.RelocateSnapshotsRequest, _registry_pb2.RelocateSnapshotsResponse]  # type: ignore[assignment]
     """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
     `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
     """
-
-    Watch: grpc.aio.UnaryStreamMultiCallable[
-        snapreg.v1.registry_pb2.WatchRequest,
-        snapreg.v1.registry_pb2.WatchResponse,
-    ]
+    Watch: _aio.UnaryStreamMultiCallable[_registry_pb2.WatchRequest, _registry_pb2.WatchResponse]  # type: ignore[assignment]
     """Streams each change of state, in order of revision, without gaps. The first response comes at
     once, and an idle stream gets an empty one every ten seconds.
     Errors: HISTORY_GONE if the cursor is older than what is kept, or from another epoch.
     """
-
-    PutResourceHandles: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.PutResourceHandlesRequest,
-        snapreg.v1.registry_pb2.PutResourceHandlesResponse,
-    ]
+    PutResourceHandles: _aio.UnaryUnaryMultiCallable[_registry_pb2.PutResourceHandlesRequest, _registry_pb2.PutResourceHandlesResponse]  # type: ignore[assignment]
     """Stores handles. One with the same run, execution, device, container and name is replaced.
     Errors: EXECUTION_ENDED.
     """
-
-    ListResourceHandles: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListResourceHandlesRequest,
-        snapreg.v1.registry_pb2.ListResourceHandlesResponse,
-    ]
+    ListResourceHandles: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListResourceHandlesRequest, _registry_pb2.ListResourceHandlesResponse]  # type: ignore[assignment]
     """Lists handles in the order they were first put."""
-
-    ReportMemory: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ReportMemoryRequest,
-        snapreg.v1.registry_pb2.ReportMemoryResponse,
-    ]
+    ReportMemory: _aio.UnaryUnaryMultiCallable[_registry_pb2.ReportMemoryRequest, _registry_pb2.ReportMemoryResponse]  # type: ignore[assignment]
     """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
     samples it is thinned, keeping the first, the last and the peak of each stretch.
     """
-
-    GetRun: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetRunRequest,
-        snapreg.v1.registry_pb2.GetRunResponse,
-    ]
+    GetRun: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetRunRequest, _registry_pb2.GetRunResponse]  # type: ignore[assignment]
     """Gives a run's executions and memory timeline. Errors: NOT_FOUND."""
-
-    ListRuns: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.ListRunsRequest,
-        snapreg.v1.registry_pb2.ListRunsResponse,
-    ]
-
-    GetTime: grpc.aio.UnaryUnaryMultiCallable[
-        snapreg.v1.registry_pb2.GetTimeRequest,
-        snapreg.v1.registry_pb2.GetTimeResponse,
-    ]
+    ListRuns: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListRunsRequest, _registry_pb2.ListRunsResponse]  # type: ignore[assignment]
+    GetTime: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetTimeRequest, _registry_pb2.GetTimeResponse]  # type: ignore[assignment]
     """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
-
-    Exchange: grpc.aio.StreamStreamMultiCallable[
-        snapreg.v1.registry_pb2.ExchangeRequest,
-        snapreg.v1.registry_pb2.ExchangeResponse,
-    ]
+    Exchange: _aio.StreamStreamMultiCallable[_registry_pb2.ExchangeRequest, _registry_pb2.ExchangeResponse]  # type: ignore[assignment]
     """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
     response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
     cancel the stream. Make calls that overlap on other streams, or as unary calls.
@@ -434,7 +258,7 @@ class RegistryServiceAsyncStub:
     heartbeat. The server closes a connection that has not answered its pings for nine seconds.
     """
 
-class RegistryServiceServicer(metaclass=abc.ABCMeta):
+class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     """Hands each dataset to one job, lets the others reuse it, and remembers who wrote and read what.
 
     Each mutation is atomic. Once answered it is on stable storage, and every later read on any
@@ -452,23 +276,23 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
     filters it came with.
     """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def RegisterSnapshots(
         self,
-        request: snapreg.v1.registry_pb2.RegisterSnapshotsRequest,
+        request: _registry_pb2.RegisterSnapshotsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.RegisterSnapshotsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.RegisterSnapshotsResponse]]:
+    ) -> _typing.Union[_registry_pb2.RegisterSnapshotsResponse, _abc.Awaitable[_registry_pb2.RegisterSnapshotsResponse]]:
         """Stores snapshots, all or none, with no lease. One whose record is finalized becomes FINALIZED,
         or DUPLICATE if its key is taken; any other is WRITING. An `id` that is already stored gives the
         stored snapshot, or ALREADY_EXISTS if that has another key.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def FinalizeSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.FinalizeSnapshotRequest,
+        request: _registry_pb2.FinalizeSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.FinalizeSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.FinalizeSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.FinalizeSnapshotResponse, _abc.Awaitable[_registry_pb2.FinalizeSnapshotResponse]]:
         """Ends a WRITING snapshot as FINALIZED, or as DUPLICATE if its key is taken, and wakes the key's
         waiters. For a claim it also pins the key's answer. A lapsed lease does not matter unless the
         claim was taken over. Finalizing again with the same values succeeds.
@@ -476,80 +300,80 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         invalidated.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def LookupByGraphHash(
         self,
-        request: snapreg.v1.registry_pb2.LookupByGraphHashRequest,
+        request: _registry_pb2.LookupByGraphHashRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.LookupByGraphHashResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.LookupByGraphHashResponse]]:
+    ) -> _typing.Union[_registry_pb2.LookupByGraphHashResponse, _abc.Awaitable[_registry_pb2.LookupByGraphHashResponse]]:
         """Finds the FINALIZED snapshot of a key. A miss is an empty answer. It changes nothing."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def BatchLookupByGraphHash(
         self,
-        request: snapreg.v1.registry_pb2.BatchLookupByGraphHashRequest,
+        request: _registry_pb2.BatchLookupByGraphHashRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.BatchLookupByGraphHashResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.BatchLookupByGraphHashResponse]]:
+    ) -> _typing.Union[_registry_pb2.BatchLookupByGraphHashResponse, _abc.Awaitable[_registry_pb2.BatchLookupByGraphHashResponse]]:
         """LookupByGraphHash for up to 1,000 hashes."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def GetSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.GetSnapshotRequest,
+        request: _registry_pb2.GetSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.GetSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.GetSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.GetSnapshotResponse, _abc.Awaitable[_registry_pb2.GetSnapshotResponse]]:
         """Gives one snapshot in any state, with who wrote, read and pins it. Errors: NOT_FOUND."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ListSnapshots(
         self,
-        request: snapreg.v1.registry_pb2.ListSnapshotsRequest,
+        request: _registry_pb2.ListSnapshotsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ListSnapshotsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ListSnapshotsResponse]]:
+    ) -> _typing.Union[_registry_pb2.ListSnapshotsResponse, _abc.Awaitable[_registry_pb2.ListSnapshotsResponse]]:
         """Lists the snapshots that match every filter given."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def StartExecution(
         self,
-        request: snapreg.v1.registry_pb2.StartExecutionRequest,
+        request: _registry_pb2.StartExecutionRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.StartExecutionResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.StartExecutionResponse]]:
+    ) -> _typing.Union[_registry_pb2.StartExecutionResponse, _abc.Awaitable[_registry_pb2.StartExecutionResponse]]:
         """Starts a process's lease. Repeating an `execution_id` renews it.
         Errors: EXECUTION_ENDED; ALREADY_EXISTS if the id belongs to another run.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Heartbeat(
         self,
-        request: snapreg.v1.registry_pb2.HeartbeatRequest,
+        request: _registry_pb2.HeartbeatRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.HeartbeatResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.HeartbeatResponse]]:
+    ) -> _typing.Union[_registry_pb2.HeartbeatResponse, _abc.Awaitable[_registry_pb2.HeartbeatResponse]]:
         """Renews a lease, even a lapsed one. A repeat does no more than renew it again.
         Errors: EXECUTION_ENDED, also for an unknown execution; start another.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def EndExecution(
         self,
-        request: snapreg.v1.registry_pb2.EndExecutionRequest,
+        request: _registry_pb2.EndExecutionRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.EndExecutionResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.EndExecutionResponse]]:
+    ) -> _typing.Union[_registry_pb2.EndExecutionResponse, _abc.Awaitable[_registry_pb2.EndExecutionResponse]]:
         """Abandons an execution's claims and drops its pins. An ended or unknown one is left as it is."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ReleasePins(
         self,
-        request: snapreg.v1.registry_pb2.ReleasePinsRequest,
+        request: _registry_pb2.ReleasePinsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ReleasePinsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ReleasePinsResponse]]:
+    ) -> _typing.Union[_registry_pb2.ReleasePinsResponse, _abc.Awaitable[_registry_pb2.ReleasePinsResponse]]:
         """Drops some of an execution's pins. An id that it does not pin is skipped."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ClaimSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.ClaimSnapshotRequest,
+        request: _registry_pb2.ClaimSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ClaimSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ClaimSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.ClaimSnapshotResponse, _abc.Awaitable[_registry_pb2.ClaimSnapshotResponse]]:
         """Asks whether to reuse a key, write it, or wait. A key has at most one claim in force; one whose
         lease has lapsed is abandoned and the key is granted anew. A repeated `claim_id` gets its own
         grant if that is still in force, and is otherwise decided afresh. A grant renews the
@@ -558,128 +382,128 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         BUILD_FAILED, see `waiting_since`.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def AbortSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.AbortSnapshotRequest,
+        request: _registry_pb2.AbortSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.AbortSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.AbortSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.AbortSnapshotResponse, _abc.Awaitable[_registry_pb2.AbortSnapshotResponse]]:
         """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
         Errors: NOT_FOUND; WRONG_STATE if it has finished.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def InvalidateSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.InvalidateSnapshotRequest,
+        request: _registry_pb2.InvalidateSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.InvalidateSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.InvalidateSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.InvalidateSnapshotResponse, _abc.Awaitable[_registry_pb2.InvalidateSnapshotResponse]]:
         """Makes a FINALIZED or DUPLICATE snapshot INVALID. One that is INVALID or DELETED keeps its state.
         Unless the request says `recoverable`, so does all that was made from it, and neither these nor
         earlier snapshots of its key can be recovered.
         Errors: NOT_FOUND; WRONG_STATE if it never finished.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def DeleteSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.DeleteSnapshotRequest,
+        request: _registry_pb2.DeleteSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.DeleteSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.DeleteSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.DeleteSnapshotResponse, _abc.Awaitable[_registry_pb2.DeleteSnapshotResponse]]:
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
         Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
         was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def RecoverSnapshot(
         self,
-        request: snapreg.v1.registry_pb2.RecoverSnapshotRequest,
+        request: _registry_pb2.RecoverSnapshotRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.RecoverSnapshotResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.RecoverSnapshotResponse]]:
+    ) -> _typing.Union[_registry_pb2.RecoverSnapshotResponse, _abc.Awaitable[_registry_pb2.RecoverSnapshotResponse]]:
         """Brings back a recoverable or DUPLICATE snapshot whose files the caller has found whole: as
         FINALIZED, or as DUPLICATE if its key is taken.
         Errors: NOT_FOUND; WRONG_STATE if it is neither, or has changed since `if_revision`.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def RelocateSnapshots(
         self,
-        request: snapreg.v1.registry_pb2.RelocateSnapshotsRequest,
+        request: _registry_pb2.RelocateSnapshotsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.RelocateSnapshotsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.RelocateSnapshotsResponse]]:
+    ) -> _typing.Union[_registry_pb2.RelocateSnapshotsResponse, _abc.Awaitable[_registry_pb2.RelocateSnapshotsResponse]]:
         """Notes that a volume's root has moved: each snapshot's `uri` becomes `root_uri`, "/" and its
         `path`. Unknown ids are skipped. It takes no revision, and a repeat changes nothing more.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Watch(
         self,
-        request: snapreg.v1.registry_pb2.WatchRequest,
+        request: _registry_pb2.WatchRequest,
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[snapreg.v1.registry_pb2.WatchResponse], collections.abc.AsyncIterator[snapreg.v1.registry_pb2.WatchResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_registry_pb2.WatchResponse], _abc.AsyncIterator[_registry_pb2.WatchResponse]]:
         """Streams each change of state, in order of revision, without gaps. The first response comes at
         once, and an idle stream gets an empty one every ten seconds.
         Errors: HISTORY_GONE if the cursor is older than what is kept, or from another epoch.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def PutResourceHandles(
         self,
-        request: snapreg.v1.registry_pb2.PutResourceHandlesRequest,
+        request: _registry_pb2.PutResourceHandlesRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.PutResourceHandlesResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.PutResourceHandlesResponse]]:
+    ) -> _typing.Union[_registry_pb2.PutResourceHandlesResponse, _abc.Awaitable[_registry_pb2.PutResourceHandlesResponse]]:
         """Stores handles. One with the same run, execution, device, container and name is replaced.
         Errors: EXECUTION_ENDED.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ListResourceHandles(
         self,
-        request: snapreg.v1.registry_pb2.ListResourceHandlesRequest,
+        request: _registry_pb2.ListResourceHandlesRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ListResourceHandlesResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ListResourceHandlesResponse]]:
+    ) -> _typing.Union[_registry_pb2.ListResourceHandlesResponse, _abc.Awaitable[_registry_pb2.ListResourceHandlesResponse]]:
         """Lists handles in the order they were first put."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ReportMemory(
         self,
-        request: snapreg.v1.registry_pb2.ReportMemoryRequest,
+        request: _registry_pb2.ReportMemoryRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ReportMemoryResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ReportMemoryResponse]]:
+    ) -> _typing.Union[_registry_pb2.ReportMemoryResponse, _abc.Awaitable[_registry_pb2.ReportMemoryResponse]]:
         """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
         samples it is thinned, keeping the first, the last and the peak of each stretch.
         """
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def GetRun(
         self,
-        request: snapreg.v1.registry_pb2.GetRunRequest,
+        request: _registry_pb2.GetRunRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.GetRunResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.GetRunResponse]]:
+    ) -> _typing.Union[_registry_pb2.GetRunResponse, _abc.Awaitable[_registry_pb2.GetRunResponse]]:
         """Gives a run's executions and memory timeline. Errors: NOT_FOUND."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def ListRuns(
         self,
-        request: snapreg.v1.registry_pb2.ListRunsRequest,
+        request: _registry_pb2.ListRunsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.ListRunsResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.ListRunsResponse]]: ...
+    ) -> _typing.Union[_registry_pb2.ListRunsResponse, _abc.Awaitable[_registry_pb2.ListRunsResponse]]: ...
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def GetTime(
         self,
-        request: snapreg.v1.registry_pb2.GetTimeRequest,
+        request: _registry_pb2.GetTimeRequest,
         context: _ServicerContext,
-    ) -> typing.Union[snapreg.v1.registry_pb2.GetTimeResponse, collections.abc.Awaitable[snapreg.v1.registry_pb2.GetTimeResponse]]:
+    ) -> _typing.Union[_registry_pb2.GetTimeResponse, _abc.Awaitable[_registry_pb2.GetTimeResponse]]:
         """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
 
-    @abc.abstractmethod
+    @_abc_1.abstractmethod
     def Exchange(
         self,
-        request_iterator: _MaybeAsyncIterator[snapreg.v1.registry_pb2.ExchangeRequest],
+        request_iterator: _MaybeAsyncIterator[_registry_pb2.ExchangeRequest],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[snapreg.v1.registry_pb2.ExchangeResponse], collections.abc.AsyncIterator[snapreg.v1.registry_pb2.ExchangeResponse]]:
+    ) -> _typing.Union[_abc.Iterator[_registry_pb2.ExchangeResponse], _abc.AsyncIterator[_registry_pb2.ExchangeResponse]]:
         """Carries the unary calls above, one at a time, at less cost for each. Every request gets one
         response, and an error leaves the stream open. To cancel a call, or to end it at its deadline,
         cancel the stream. Make calls that overlap on other streams, or as unary calls.
@@ -690,4 +514,4 @@ class RegistryServiceServicer(metaclass=abc.ABCMeta):
         heartbeat. The server closes a connection that has not answered its pings for nine seconds.
         """
 
-def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

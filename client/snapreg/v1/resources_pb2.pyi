@@ -3,29 +3,29 @@
 isort:skip_file
 What the registry keeps. Every `*_at` field is microseconds since 1970 by the registry's clock."""
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
-import snapreg.v1.tensorflow_pb2
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from snapreg.v1 import tensorflow_pb2 as _tensorflow_pb2
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _SnapshotState:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _SnapshotStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SnapshotState.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _SnapshotStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SnapshotState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     SNAPSHOT_STATE_UNSPECIFIED: _SnapshotState.ValueType  # 0
     SNAPSHOT_STATE_WRITING: _SnapshotState.ValueType  # 1
     """Claimed, or registered unfinalized. Only a claim makes other jobs wait."""
@@ -58,14 +58,14 @@ SNAPSHOT_STATE_INVALID: SnapshotState.ValueType  # 5
 """Found damaged, or retired. Its key can be claimed again."""
 SNAPSHOT_STATE_DELETED: SnapshotState.ValueType  # 6
 """Collected. The entry stays, for lineage."""
-global___SnapshotState = SnapshotState
+Global___SnapshotState: _TypeAlias = SnapshotState  # noqa: Y015
 
 class _ExecutionState:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _ExecutionStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ExecutionState.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _ExecutionStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ExecutionState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     EXECUTION_STATE_UNSPECIFIED: _ExecutionState.ValueType  # 0
     EXECUTION_STATE_LIVE: _ExecutionState.ValueType  # 1
     EXECUTION_STATE_LAPSED: _ExecutionState.ValueType  # 2
@@ -81,423 +81,471 @@ EXECUTION_STATE_LAPSED: ExecutionState.ValueType  # 2
 """Its lease ran out, so its claims may be taken over. A heartbeat revives it."""
 EXECUTION_STATE_ENDED: ExecutionState.ValueType  # 3
 """By EndExecution, or after a day lapsed. Its claims are abandoned and its pins are gone."""
-global___ExecutionState = ExecutionState
+Global___ExecutionState: _TypeAlias = ExecutionState  # noqa: Y015
 
-@typing.final
-class Snapshot(google.protobuf.message.Message):
+@_typing.final
+class Snapshot(_message.Message):
     """One attempt to write a key. A key is a volume and a graph hash."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class LabelsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class FeaturesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class FeaturesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> snapreg.v1.tensorflow_pb2.VarLenFeatureProto: ...
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _tensorflow_pb2.VarLenFeatureProto: ...
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: snapreg.v1.tensorflow_pb2.VarLenFeatureProto | None = ...,
+            key: _builtins.str = ...,
+            value: _tensorflow_pb2.VarLenFeatureProto | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class IngredientsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class IngredientsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ID_FIELD_NUMBER: builtins.int
-    RECORD_FIELD_NUMBER: builtins.int
-    VOLUME_FIELD_NUMBER: builtins.int
-    URI_FIELD_NUMBER: builtins.int
-    PATH_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    LABELS_FIELD_NUMBER: builtins.int
-    METADATA_FIELD_NUMBER: builtins.int
-    FEATURES_FIELD_NUMBER: builtins.int
-    INGREDIENTS_FIELD_NUMBER: builtins.int
-    FORMAT_FIELD_NUMBER: builtins.int
-    CONTENT_DIGEST_FIELD_NUMBER: builtins.int
-    FILES_FIELD_NUMBER: builtins.int
-    INPUTS_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
-    CREATED_AT_FIELD_NUMBER: builtins.int
-    FINALIZED_AT_FIELD_NUMBER: builtins.int
-    USED_AT_FIELD_NUMBER: builtins.int
-    REUSE_COUNT_FIELD_NUMBER: builtins.int
-    FILE_COUNT_FIELD_NUMBER: builtins.int
-    TOTAL_BYTES_FIELD_NUMBER: builtins.int
-    WRITER_FIELD_NUMBER: builtins.int
-    RECOVERABLE_FIELD_NUMBER: builtins.int
-    id: builtins.str
+    ID_FIELD_NUMBER: _builtins.int
+    RECORD_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    URI_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    INGREDIENTS_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    CONTENT_DIGEST_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    FINALIZED_AT_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    REUSE_COUNT_FIELD_NUMBER: _builtins.int
+    FILE_COUNT_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    WRITER_FIELD_NUMBER: _builtins.int
+    RECOVERABLE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
     """32 lower-case hex digits, random unless the caller of RegisterSnapshots chose them."""
-    volume: builtins.str
+    volume: _builtins.str
     """The storage that holds the files; empty if the writer did not say."""
-    uri: builtins.str
+    uri: _builtins.str
     """Where the writer put the files, or where they were found after a move."""
-    path: builtins.str
+    path: _builtins.str
     """The same directory, relative to the volume's root."""
-    run_id: builtins.str
+    run_id: _builtins.str
     """The run that registered or claimed it. Defaults to `record.run_id`, or is generated."""
-    name: builtins.str
+    name: _builtins.str
     """For people. Versions of one dataset share a name."""
-    format: builtins.str
+    format: _builtins.str
     """How the files are laid out, such as "snapreg-blocks/1"."""
-    content_digest: builtins.str
+    content_digest: _builtins.str
     """A digest of the data itself."""
-    state: global___SnapshotState.ValueType
+    state: Global___SnapshotState.ValueType
     """The registry sets the fields below and ignores them in requests."""
-    reason: builtins.str
+    reason: _builtins.str
     """Why it is ABANDONED, INVALID or DELETED."""
-    revision: builtins.int
+    revision: _builtins.int
     """The revision of its latest change of state. Use and progress have no revision."""
-    created_at: builtins.int
+    created_at: _builtins.int
     """Unique, and rising in the order of registration."""
-    finalized_at: builtins.int
-    used_at: builtins.int
+    finalized_at: _builtins.int
+    used_at: _builtins.int
     """When it was last finalized or reused."""
-    reuse_count: builtins.int
-    file_count: builtins.int
-    total_bytes: builtins.int
-    recoverable: builtins.bool
+    reuse_count: _builtins.int
+    file_count: _builtins.int
+    total_bytes: _builtins.int
+    recoverable: _builtins.bool
     """It is INVALID or DELETED only for what one process saw or did in one place: its files were
     missing or altered there, or were collected. Whoever finds them whole may recover it.
     """
-    @property
-    def record(self) -> snapreg.v1.tensorflow_pb2.SnapshotMetadataRecord:
+    @_builtins.property
+    def record(self) -> _tensorflow_pb2.SnapshotMetadataRecord:
         """An empty run id or timestamp is filled in. All else is kept as given."""
 
-    @property
-    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A label's name holds no "="."""
 
-    @property
-    def metadata(self) -> snapreg.v1.tensorflow_pb2.DataServiceMetadata: ...
-    @property
-    def features(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, snapreg.v1.tensorflow_pb2.VarLenFeatureProto]:
+    @_builtins.property
+    def metadata(self) -> _tensorflow_pb2.DataServiceMetadata: ...
+    @_builtins.property
+    def features(self) -> _containers.MessageMap[_builtins.str, _tensorflow_pb2.VarLenFeatureProto]:
         """Variable-length input features, by name."""
 
-    @property
-    def ingredients(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+    @_builtins.property
+    def ingredients(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """A digest of each thing that went into the graph hash, to explain a miss."""
 
-    @property
-    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]:
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """Left out of every answer unless the request sets `include_files`."""
 
-    @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the snapshots that it was made from, up to 5,000. They cannot be deleted while it is
         FINALIZED or pinned, and invalidating one of them invalidates it too.
         """
 
-    @property
-    def writer(self) -> global___Writer:
+    @_builtins.property
+    def writer(self) -> Global___Writer:
         """Set if it began as a claim."""
 
     def __init__(
         self,
         *,
-        id: builtins.str = ...,
-        record: snapreg.v1.tensorflow_pb2.SnapshotMetadataRecord | None = ...,
-        volume: builtins.str = ...,
-        uri: builtins.str = ...,
-        path: builtins.str = ...,
-        run_id: builtins.str = ...,
-        name: builtins.str = ...,
-        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        metadata: snapreg.v1.tensorflow_pb2.DataServiceMetadata | None = ...,
-        features: collections.abc.Mapping[builtins.str, snapreg.v1.tensorflow_pb2.VarLenFeatureProto] | None = ...,
-        ingredients: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        format: builtins.str = ...,
-        content_digest: builtins.str = ...,
-        files: collections.abc.Iterable[global___File] | None = ...,
-        inputs: collections.abc.Iterable[builtins.str] | None = ...,
-        state: global___SnapshotState.ValueType = ...,
-        reason: builtins.str = ...,
-        revision: builtins.int = ...,
-        created_at: builtins.int = ...,
-        finalized_at: builtins.int = ...,
-        used_at: builtins.int = ...,
-        reuse_count: builtins.int = ...,
-        file_count: builtins.int = ...,
-        total_bytes: builtins.int = ...,
-        writer: global___Writer | None = ...,
-        recoverable: builtins.bool = ...,
+        id: _builtins.str = ...,
+        record: _tensorflow_pb2.SnapshotMetadataRecord | None = ...,
+        volume: _builtins.str = ...,
+        uri: _builtins.str = ...,
+        path: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        metadata: _tensorflow_pb2.DataServiceMetadata | None = ...,
+        features: _abc.Mapping[_builtins.str, _tensorflow_pb2.VarLenFeatureProto] | None = ...,
+        ingredients: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        format: _builtins.str = ...,
+        content_digest: _builtins.str = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        state: Global___SnapshotState.ValueType = ...,
+        reason: _builtins.str = ...,
+        revision: _builtins.int = ...,
+        created_at: _builtins.int = ...,
+        finalized_at: _builtins.int = ...,
+        used_at: _builtins.int = ...,
+        reuse_count: _builtins.int = ...,
+        file_count: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+        writer: Global___Writer | None = ...,
+        recoverable: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["metadata", b"metadata", "record", b"record", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "inputs", b"inputs", "labels", b"labels", "metadata", b"metadata", "name", b"name", "path", b"path", "reason", b"reason", "record", b"record", "recoverable", b"recoverable", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "record", b"record", "writer", b"writer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "inputs", b"inputs", "labels", b"labels", "metadata", b"metadata", "name", b"name", "path", b"path", "reason", b"reason", "record", b"record", "recoverable", b"recoverable", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Snapshot = Snapshot
+Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
 
-@typing.final
-class File(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class File(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    PATH_FIELD_NUMBER: builtins.int
-    SIZE_FIELD_NUMBER: builtins.int
-    CHECKSUM_FIELD_NUMBER: builtins.int
-    STAMP_FIELD_NUMBER: builtins.int
-    path: builtins.str
+    PATH_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
     """Relative to the snapshot's directory, with "/" between names and no ".."."""
-    size: builtins.int
-    checksum: builtins.str
+    size: _builtins.int
+    checksum: _builtins.str
     """Optional, as "algorithm:hex"."""
-    stamp: builtins.int
+    stamp: _builtins.int
     """Optional. It changes when the file is written again: a modification time in nanoseconds, or a
     digest of an object's version tag.
     """
     def __init__(
         self,
         *,
-        path: builtins.str = ...,
-        size: builtins.int = ...,
-        checksum: builtins.str = ...,
-        stamp: builtins.int = ...,
+        path: _builtins.str = ...,
+        size: _builtins.int = ...,
+        checksum: _builtins.str = ...,
+        stamp: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "path", b"path", "size", b"size", "stamp", b"stamp"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "path", b"path", "size", b"size", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___File = File
+Global___File: _TypeAlias = File  # noqa: Y015
 
-@typing.final
-class FileList(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class FileList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    FILES_FIELD_NUMBER: builtins.int
-    @property
-    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]: ...
+    FILES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]: ...
     def __init__(
         self,
         *,
-        files: collections.abc.Iterable[global___File] | None = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___FileList = FileList
+Global___FileList: _TypeAlias = FileList  # noqa: Y015
 
-@typing.final
-class Writer(google.protobuf.message.Message):
+@_typing.final
+class Writer(_message.Message):
     """The process that claimed a snapshot."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    HOST_FIELD_NUMBER: builtins.int
-    PID_FIELD_NUMBER: builtins.int
-    PROGRESS_FIELD_NUMBER: builtins.int
-    PROGRESSED_AT_FIELD_NUMBER: builtins.int
-    FAILED_FIELD_NUMBER: builtins.int
-    execution_id: builtins.str
-    host: builtins.str
-    pid: builtins.int
-    progressed_at: builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    PROGRESSED_AT_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
+    host: _builtins.str
+    pid: _builtins.int
+    progressed_at: _builtins.int
     """When `progress` last changed; 0 if it has reported none."""
-    failed: builtins.bool
+    failed: _builtins.bool
     """It gave the claim up because its build raised an error."""
-    @property
-    def progress(self) -> global___Progress:
+    @_builtins.property
+    def progress(self) -> Global___Progress:
         """As of its latest heartbeat."""
 
     def __init__(
         self,
         *,
-        execution_id: builtins.str = ...,
-        host: builtins.str = ...,
-        pid: builtins.int = ...,
-        progress: global___Progress | None = ...,
-        progressed_at: builtins.int = ...,
-        failed: builtins.bool = ...,
+        execution_id: _builtins.str = ...,
+        host: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        progress: Global___Progress | None = ...,
+        progressed_at: _builtins.int = ...,
+        failed: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "failed", b"failed", "host", b"host", "pid", b"pid", "progress", b"progress", "progressed_at", b"progressed_at"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "failed", b"failed", "host", b"host", "pid", b"pid", "progress", b"progress", "progressed_at", b"progressed_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Writer = Writer
+Global___Writer: _TypeAlias = Writer  # noqa: Y015
 
-@typing.final
-class Progress(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Progress(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ELEMENTS_FIELD_NUMBER: builtins.int
-    TOTAL_ELEMENTS_FIELD_NUMBER: builtins.int
-    BYTES_FIELD_NUMBER: builtins.int
-    elements: builtins.int
-    total_elements: builtins.int
+    ELEMENTS_FIELD_NUMBER: _builtins.int
+    TOTAL_ELEMENTS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    elements: _builtins.int
+    total_elements: _builtins.int
     """0 if unknown."""
-    bytes: builtins.int
+    bytes: _builtins.int
     def __init__(
         self,
         *,
-        elements: builtins.int = ...,
-        total_elements: builtins.int = ...,
-        bytes: builtins.int = ...,
+        elements: _builtins.int = ...,
+        total_elements: _builtins.int = ...,
+        bytes: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "elements", b"elements", "total_elements", b"total_elements"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "elements", b"elements", "total_elements", b"total_elements"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Progress = Progress
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
-@typing.final
-class Reader(google.protobuf.message.Message):
+@_typing.final
+class Reader(_message.Message):
     """A run that reused a snapshot."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    RUN_ID_FIELD_NUMBER: builtins.int
-    FIRST_READ_AT_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    first_read_at: builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    FIRST_READ_AT_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    first_read_at: _builtins.int
     def __init__(
         self,
         *,
-        run_id: builtins.str = ...,
-        first_read_at: builtins.int = ...,
+        run_id: _builtins.str = ...,
+        first_read_at: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["first_read_at", b"first_read_at", "run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_read_at", b"first_read_at", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Reader = Reader
+Global___Reader: _TypeAlias = Reader  # noqa: Y015
 
-@typing.final
-class Execution(google.protobuf.message.Message):
+@_typing.final
+class Execution(_message.Message):
     """One process of a run. It has one lease, and owns that process's claims, pins and handles."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ID_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    HOST_FIELD_NUMBER: builtins.int
-    PID_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    LEASE_SECONDS_FIELD_NUMBER: builtins.int
-    STARTED_AT_FIELD_NUMBER: builtins.int
-    RENEWED_AT_FIELD_NUMBER: builtins.int
-    ENDED_AT_FIELD_NUMBER: builtins.int
-    id: builtins.str
-    run_id: builtins.str
-    host: builtins.str
-    pid: builtins.int
-    state: global___ExecutionState.ValueType
-    lease_seconds: builtins.float
-    started_at: builtins.int
-    renewed_at: builtins.int
-    ended_at: builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    RENEWED_AT_FIELD_NUMBER: _builtins.int
+    ENDED_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    run_id: _builtins.str
+    host: _builtins.str
+    pid: _builtins.int
+    state: Global___ExecutionState.ValueType
+    lease_seconds: _builtins.float
+    started_at: _builtins.int
+    renewed_at: _builtins.int
+    ended_at: _builtins.int
     def __init__(
         self,
         *,
-        id: builtins.str = ...,
-        run_id: builtins.str = ...,
-        host: builtins.str = ...,
-        pid: builtins.int = ...,
-        state: global___ExecutionState.ValueType = ...,
-        lease_seconds: builtins.float = ...,
-        started_at: builtins.int = ...,
-        renewed_at: builtins.int = ...,
-        ended_at: builtins.int = ...,
+        id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        host: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        state: Global___ExecutionState.ValueType = ...,
+        lease_seconds: _builtins.float = ...,
+        started_at: _builtins.int = ...,
+        renewed_at: _builtins.int = ...,
+        ended_at: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ended_at", b"ended_at", "host", b"host", "id", b"id", "lease_seconds", b"lease_seconds", "pid", b"pid", "renewed_at", b"renewed_at", "run_id", b"run_id", "started_at", b"started_at", "state", b"state"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_at", b"ended_at", "host", b"host", "id", b"id", "lease_seconds", b"lease_seconds", "pid", b"pid", "renewed_at", b"renewed_at", "run_id", b"run_id", "started_at", b"started_at", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Execution = Execution
+Global___Execution: _TypeAlias = Execution  # noqa: Y015
 
-@typing.final
-class Run(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Run(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ID_FIELD_NUMBER: builtins.int
-    STARTED_AT_FIELD_NUMBER: builtins.int
-    id: builtins.str
-    started_at: builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    started_at: _builtins.int
     """When the registry first heard of it."""
     def __init__(
         self,
         *,
-        id: builtins.str = ...,
-        started_at: builtins.int = ...,
+        id: _builtins.str = ...,
+        started_at: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "started_at", b"started_at"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "started_at", b"started_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Run = Run
+Global___Run: _TypeAlias = Run  # noqa: Y015
 
-@typing.final
-class ResourceHandle(google.protobuf.message.Message):
+@_typing.final
+class ResourceHandle(_message.Message):
     """A resource handle and its owner. It is kept after its execution ends."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    HANDLE_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    EXECUTION_ID_FIELD_NUMBER: builtins.int
-    LIVE_FIELD_NUMBER: builtins.int
-    run_id: builtins.str
-    execution_id: builtins.str
-    live: builtins.bool
+    HANDLE_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    execution_id: _builtins.str
+    live: _builtins.bool
     """Its execution is live. Never true of a handle put without one."""
-    @property
-    def handle(self) -> snapreg.v1.tensorflow_pb2.ResourceHandleProto: ...
+    @_builtins.property
+    def handle(self) -> _tensorflow_pb2.ResourceHandleProto: ...
     def __init__(
         self,
         *,
-        handle: snapreg.v1.tensorflow_pb2.ResourceHandleProto | None = ...,
-        run_id: builtins.str = ...,
-        execution_id: builtins.str = ...,
-        live: builtins.bool = ...,
+        handle: _tensorflow_pb2.ResourceHandleProto | None = ...,
+        run_id: _builtins.str = ...,
+        execution_id: _builtins.str = ...,
+        live: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["handle", b"handle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["execution_id", b"execution_id", "handle", b"handle", "live", b"live", "run_id", b"run_id"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "handle", b"handle", "live", b"live", "run_id", b"run_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ResourceHandle = ResourceHandle
+Global___ResourceHandle: _TypeAlias = ResourceHandle  # noqa: Y015
 
-@typing.final
-class Cursor(google.protobuf.message.Message):
+@_typing.final
+class Cursor(_message.Message):
     """A place in the history of changes."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    EPOCH_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
-    epoch: builtins.str
+    EPOCH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.str
     """Restoring a backup starts a new epoch. Empty means the current one."""
-    revision: builtins.int
+    revision: _builtins.int
     """Every change up to and including this one has been delivered."""
     def __init__(
         self,
         *,
-        epoch: builtins.str = ...,
-        revision: builtins.int = ...,
+        epoch: _builtins.str = ...,
+        revision: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["epoch", b"epoch", "revision", b"revision"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Cursor = Cursor
+Global___Cursor: _TypeAlias = Cursor  # noqa: Y015

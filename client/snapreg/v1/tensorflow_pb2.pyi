@@ -6,28 +6,28 @@ copy of the `tensorflow` package cannot be loaded beside TensorFlow. The registr
 and enum values that it does not know.
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _DataType:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _DataTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     DT_INVALID: _DataType.ValueType  # 0
     DT_FLOAT: _DataType.ValueType  # 1
     DT_DOUBLE: _DataType.ValueType  # 2
@@ -166,120 +166,131 @@ DT_UINT4_REF: DataType.ValueType  # 130
 DT_INT2_REF: DataType.ValueType  # 131
 DT_UINT2_REF: DataType.ValueType  # 132
 DT_FLOAT4_E2M1FN_REF: DataType.ValueType  # 133
-global___DataType = DataType
+Global___DataType: _TypeAlias = DataType  # noqa: Y015
 
-@typing.final
-class SnapshotMetadataRecord(google.protobuf.message.Message):
+@_typing.final
+class SnapshotMetadataRecord(_message.Message):
     """The core of every snapshot. TensorFlow writes one to each `snapshot.metadata` file."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    GRAPH_HASH_FIELD_NUMBER: builtins.int
-    RUN_ID_FIELD_NUMBER: builtins.int
-    CREATION_TIMESTAMP_FIELD_NUMBER: builtins.int
-    VERSION_FIELD_NUMBER: builtins.int
-    DTYPE_FIELD_NUMBER: builtins.int
-    NUM_ELEMENTS_FIELD_NUMBER: builtins.int
-    FINALIZED_FIELD_NUMBER: builtins.int
-    graph_hash: builtins.str
+    GRAPH_HASH_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    CREATION_TIMESTAMP_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    NUM_ELEMENTS_FIELD_NUMBER: _builtins.int
+    FINALIZED_FIELD_NUMBER: _builtins.int
+    graph_hash: _builtins.str
     """Names the data: equal hashes mean interchangeable snapshots."""
-    run_id: builtins.str
+    run_id: _builtins.str
     """The writer's run. TensorFlow puts a random number of its own here."""
-    creation_timestamp: builtins.int
+    creation_timestamp: _builtins.int
     """Microseconds since 1970, by the writer's clock."""
-    version: builtins.int
+    version: _builtins.int
     """The version of the file format."""
-    num_elements: builtins.int
+    num_elements: _builtins.int
     """TensorFlow leaves this unset, or -2, when it did not count."""
-    finalized: builtins.bool
+    finalized: _builtins.bool
     """The write ran to its end."""
-    @property
-    def dtype(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___DataType.ValueType]:
+    @_builtins.property
+    def dtype(self) -> _containers.RepeatedScalarFieldContainer[Global___DataType.ValueType]:
         """One for each component of an element."""
 
     def __init__(
         self,
         *,
-        graph_hash: builtins.str = ...,
-        run_id: builtins.str = ...,
-        creation_timestamp: builtins.int = ...,
-        version: builtins.int = ...,
-        dtype: collections.abc.Iterable[global___DataType.ValueType] | None = ...,
-        num_elements: builtins.int = ...,
-        finalized: builtins.bool = ...,
+        graph_hash: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        creation_timestamp: _builtins.int = ...,
+        version: _builtins.int = ...,
+        dtype: _abc.Iterable[Global___DataType.ValueType] | None = ...,
+        num_elements: _builtins.int = ...,
+        finalized: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["creation_timestamp", b"creation_timestamp", "dtype", b"dtype", "finalized", b"finalized", "graph_hash", b"graph_hash", "num_elements", b"num_elements", "run_id", b"run_id", "version", b"version"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["creation_timestamp", b"creation_timestamp", "dtype", b"dtype", "finalized", b"finalized", "graph_hash", b"graph_hash", "num_elements", b"num_elements", "run_id", b"run_id", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___SnapshotMetadataRecord = SnapshotMetadataRecord
+Global___SnapshotMetadataRecord: _TypeAlias = SnapshotMetadataRecord  # noqa: Y015
 
-@typing.final
-class ResourceHandleProto(google.protobuf.message.Message):
+@_typing.final
+class ResourceHandleProto(_message.Message):
     """A variable, table or other resource that lives in one process."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class DtypeAndShape(google.protobuf.message.Message):
+    @_typing.final
+    class DtypeAndShape(_message.Message):
         """The type and shape of one tensor that the resource holds."""
 
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+        DESCRIPTOR: _descriptor.Descriptor
 
-        DTYPE_FIELD_NUMBER: builtins.int
-        SHAPE_FIELD_NUMBER: builtins.int
-        dtype: global___DataType.ValueType
-        @property
-        def shape(self) -> global___TensorShapeProto: ...
+        DTYPE_FIELD_NUMBER: _builtins.int
+        SHAPE_FIELD_NUMBER: _builtins.int
+        dtype: Global___DataType.ValueType
+        @_builtins.property
+        def shape(self) -> Global___TensorShapeProto: ...
         def __init__(
             self,
             *,
-            dtype: global___DataType.ValueType = ...,
-            shape: global___TensorShapeProto | None = ...,
+            dtype: Global___DataType.ValueType = ...,
+            shape: Global___TensorShapeProto | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "shape", b"shape"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "shape", b"shape"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DEVICE_FIELD_NUMBER: builtins.int
-    CONTAINER_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    HASH_CODE_FIELD_NUMBER: builtins.int
-    MAYBE_TYPE_NAME_FIELD_NUMBER: builtins.int
-    DTYPES_AND_SHAPES_FIELD_NUMBER: builtins.int
-    device: builtins.str
+    DEVICE_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    HASH_CODE_FIELD_NUMBER: _builtins.int
+    MAYBE_TYPE_NAME_FIELD_NUMBER: _builtins.int
+    DTYPES_AND_SHAPES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
     """Device, container and name together tell a process's resources apart."""
-    container: builtins.str
-    name: builtins.str
-    hash_code: builtins.int
+    container: _builtins.str
+    name: _builtins.str
+    hash_code: _builtins.int
     """Identifies the resource's C++ type. It uses all 64 bits."""
-    maybe_type_name: builtins.str
+    maybe_type_name: _builtins.str
     """That type's mangled name, if the build knows it."""
-    @property
-    def dtypes_and_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ResourceHandleProto.DtypeAndShape]: ...
+    @_builtins.property
+    def dtypes_and_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResourceHandleProto.DtypeAndShape]: ...
     def __init__(
         self,
         *,
-        device: builtins.str = ...,
-        container: builtins.str = ...,
-        name: builtins.str = ...,
-        hash_code: builtins.int = ...,
-        maybe_type_name: builtins.str = ...,
-        dtypes_and_shapes: collections.abc.Iterable[global___ResourceHandleProto.DtypeAndShape] | None = ...,
+        device: _builtins.str = ...,
+        container: _builtins.str = ...,
+        name: _builtins.str = ...,
+        hash_code: _builtins.int = ...,
+        maybe_type_name: _builtins.str = ...,
+        dtypes_and_shapes: _abc.Iterable[Global___ResourceHandleProto.DtypeAndShape] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["container", b"container", "device", b"device", "dtypes_and_shapes", b"dtypes_and_shapes", "hash_code", b"hash_code", "maybe_type_name", b"maybe_type_name", "name", b"name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "device", b"device", "dtypes_and_shapes", b"dtypes_and_shapes", "hash_code", b"hash_code", "maybe_type_name", b"maybe_type_name", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ResourceHandleProto = ResourceHandleProto
+Global___ResourceHandleProto: _TypeAlias = ResourceHandleProto  # noqa: Y015
 
-@typing.final
-class DataServiceMetadata(google.protobuf.message.Message):
+@_typing.final
+class DataServiceMetadata(_message.Message):
     """What a job needs to open a dataset without the code that made it."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Compression:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _CompressionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[DataServiceMetadata._Compression.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _CompressionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[DataServiceMetadata._Compression.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         COMPRESSION_UNSPECIFIED: DataServiceMetadata._Compression.ValueType  # 0
         COMPRESSION_OFF: DataServiceMetadata._Compression.ValueType  # 1
         COMPRESSION_SNAPPY: DataServiceMetadata._Compression.ValueType  # 2
@@ -291,127 +302,151 @@ class DataServiceMetadata(google.protobuf.message.Message):
     COMPRESSION_SNAPPY: DataServiceMetadata.Compression.ValueType  # 2
     COMPRESSION_FORCED_SNAPPY: DataServiceMetadata.Compression.ValueType  # 3
 
-    ELEMENT_SPEC_FIELD_NUMBER: builtins.int
-    COMPRESSION_FIELD_NUMBER: builtins.int
-    CARDINALITY_FIELD_NUMBER: builtins.int
-    element_spec: builtins.bytes
+    ELEMENT_SPEC_FIELD_NUMBER: _builtins.int
+    COMPRESSION_FIELD_NUMBER: _builtins.int
+    CARDINALITY_FIELD_NUMBER: _builtins.int
+    element_spec: _builtins.bytes
     """A serialized `tensorflow.StructuredValue`. The registry never looks inside."""
-    compression: global___DataServiceMetadata.Compression.ValueType
-    cardinality: builtins.int
+    compression: Global___DataServiceMetadata.Compression.ValueType
+    cardinality: _builtins.int
     """The number of elements: -1 if infinite, -2 if unknown."""
     def __init__(
         self,
         *,
-        element_spec: builtins.bytes = ...,
-        compression: global___DataServiceMetadata.Compression.ValueType = ...,
-        cardinality: builtins.int = ...,
+        element_spec: _builtins.bytes = ...,
+        compression: Global___DataServiceMetadata.Compression.ValueType = ...,
+        cardinality: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["element_spec", b"element_spec", "optional_element_spec", b"optional_element_spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cardinality", b"cardinality", "compression", b"compression", "element_spec", b"element_spec", "optional_element_spec", b"optional_element_spec"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["optional_element_spec", b"optional_element_spec"]) -> typing.Literal["element_spec"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["element_spec", b"element_spec", "optional_element_spec", b"optional_element_spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cardinality", b"cardinality", "compression", b"compression", "element_spec", b"element_spec", "optional_element_spec", b"optional_element_spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_optional_element_spec: _TypeAlias = _typing.Literal["element_spec"]  # noqa: Y015
+    _WhichOneofArgType_optional_element_spec: _TypeAlias = _typing.Literal["optional_element_spec", b"optional_element_spec"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_optional_element_spec) -> _WhichOneofReturnType_optional_element_spec | None: ...
 
-global___DataServiceMetadata = DataServiceMetadata
+Global___DataServiceMetadata: _TypeAlias = DataServiceMetadata  # noqa: Y015
 
-@typing.final
-class VarLenFeatureProto(google.protobuf.message.Message):
+@_typing.final
+class VarLenFeatureProto(_message.Message):
     """An input feature whose length varies, and the graph tensors that carry it once parsed."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DTYPE_FIELD_NUMBER: builtins.int
-    VALUES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: builtins.int
-    INDICES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: builtins.int
-    SHAPES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: builtins.int
-    dtype: global___DataType.ValueType
-    values_output_tensor_name: builtins.str
-    indices_output_tensor_name: builtins.str
-    shapes_output_tensor_name: builtins.str
+    DTYPE_FIELD_NUMBER: _builtins.int
+    VALUES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+    INDICES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+    SHAPES_OUTPUT_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+    dtype: Global___DataType.ValueType
+    values_output_tensor_name: _builtins.str
+    indices_output_tensor_name: _builtins.str
+    shapes_output_tensor_name: _builtins.str
     def __init__(
         self,
         *,
-        dtype: global___DataType.ValueType = ...,
-        values_output_tensor_name: builtins.str = ...,
-        indices_output_tensor_name: builtins.str = ...,
-        shapes_output_tensor_name: builtins.str = ...,
+        dtype: Global___DataType.ValueType = ...,
+        values_output_tensor_name: _builtins.str = ...,
+        indices_output_tensor_name: _builtins.str = ...,
+        shapes_output_tensor_name: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "indices_output_tensor_name", b"indices_output_tensor_name", "shapes_output_tensor_name", b"shapes_output_tensor_name", "values_output_tensor_name", b"values_output_tensor_name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "indices_output_tensor_name", b"indices_output_tensor_name", "shapes_output_tensor_name", b"shapes_output_tensor_name", "values_output_tensor_name", b"values_output_tensor_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___VarLenFeatureProto = VarLenFeatureProto
+Global___VarLenFeatureProto: _TypeAlias = VarLenFeatureProto  # noqa: Y015
 
-@typing.final
-class SnapShot(google.protobuf.message.Message):
+@_typing.final
+class SnapShot(_message.Message):
     """One memory sample. Despite its name it has nothing to do with dataset snapshots."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ACTION_COUNT_FIELD_NUMBER: builtins.int
-    SIZE_FIELD_NUMBER: builtins.int
-    action_count: builtins.int
+    ACTION_COUNT_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    action_count: _builtins.int
     """When it was taken: a count of allocator actions, or a training step."""
-    size: builtins.int
+    size: _builtins.int
     """Bytes in use."""
     def __init__(
         self,
         *,
-        action_count: builtins.int = ...,
-        size: builtins.int = ...,
+        action_count: _builtins.int = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["action_count", b"action_count", "size", b"size"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_count", b"action_count", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___SnapShot = SnapShot
+Global___SnapShot: _TypeAlias = SnapShot  # noqa: Y015
 
-@typing.final
-class MemoryDump(google.protobuf.message.Message):
+@_typing.final
+class MemoryDump(_message.Message):
     """The part of TensorFlow's allocator dump that the registry reads."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SNAP_SHOT_FIELD_NUMBER: builtins.int
-    @property
-    def snap_shot(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SnapShot]: ...
+    SNAP_SHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snap_shot(self) -> _containers.RepeatedCompositeFieldContainer[Global___SnapShot]: ...
     def __init__(
         self,
         *,
-        snap_shot: collections.abc.Iterable[global___SnapShot] | None = ...,
+        snap_shot: _abc.Iterable[Global___SnapShot] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["snap_shot", b"snap_shot"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snap_shot", b"snap_shot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___MemoryDump = MemoryDump
+Global___MemoryDump: _TypeAlias = MemoryDump  # noqa: Y015
 
-@typing.final
-class TensorShapeProto(google.protobuf.message.Message):
+@_typing.final
+class TensorShapeProto(_message.Message):
     """A shape, perhaps only partly known."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Dim(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Dim(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        SIZE_FIELD_NUMBER: builtins.int
-        NAME_FIELD_NUMBER: builtins.int
-        size: builtins.int
+        SIZE_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
         """-1 if unknown."""
-        name: builtins.str
+        name: _builtins.str
         def __init__(
             self,
             *,
-            size: builtins.int = ...,
-            name: builtins.str = ...,
+            size: _builtins.int = ...,
+            name: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "size", b"size"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DIM_FIELD_NUMBER: builtins.int
-    UNKNOWN_RANK_FIELD_NUMBER: builtins.int
-    unknown_rank: builtins.bool
-    @property
-    def dim(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorShapeProto.Dim]: ...
+    DIM_FIELD_NUMBER: _builtins.int
+    UNKNOWN_RANK_FIELD_NUMBER: _builtins.int
+    unknown_rank: _builtins.bool
+    @_builtins.property
+    def dim(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorShapeProto.Dim]: ...
     def __init__(
         self,
         *,
-        dim: collections.abc.Iterable[global___TensorShapeProto.Dim] | None = ...,
-        unknown_rank: builtins.bool = ...,
+        dim: _abc.Iterable[Global___TensorShapeProto.Dim] | None = ...,
+        unknown_rank: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dim", b"dim", "unknown_rank", b"unknown_rank"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim", b"dim", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TensorShapeProto = TensorShapeProto
+Global___TensorShapeProto: _TypeAlias = TensorShapeProto  # noqa: Y015

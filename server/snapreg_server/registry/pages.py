@@ -42,6 +42,6 @@ def _position(request: Request) -> int:
         position: int = _TOKEN.unpack(base64.urlsafe_b64decode(request.page_token))[0]
         if _token(request, position) == request.page_token:
             return position
-    except (ValueError, struct.error):
+    except ValueError, struct.error:
         pass
     raise InvalidArgument("page_token: it is not from an earlier page with the same filters")

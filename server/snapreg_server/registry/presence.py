@@ -86,7 +86,7 @@ class Presence:
                 renewed = now
                 with suppress(Unavailable):  # an outage extends every lease
                     await self._database.write(renew, urgent=True)
-        except (ExecutionEnded, Unavailable):
+        except ExecutionEnded, Unavailable:
             pass
         finally:
             del self._heard[execution_id]

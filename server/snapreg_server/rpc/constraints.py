@@ -109,5 +109,4 @@ def constraint_of(field: Any) -> Constraint:
 
 def most_entries(field: Any) -> int:
     """0 unless the field is repeated."""
-    # `label` went in protobuf 7, and `is_repeated` only came in 6; every version has this default.
-    return constraint_of(field).entries if field.default_value == [] else 0
+    return constraint_of(field).entries if field.is_repeated else 0

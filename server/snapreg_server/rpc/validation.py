@@ -26,7 +26,7 @@ class _Bad(Exception):
         self.problem = problem
         self.path = path
 
-    def within(self, step: str) -> "_Bad":
+    def within(self, step: str) -> _Bad:
         self.path = step + self.path
         return self
 

@@ -28,7 +28,7 @@ def parse(request_type: type[Message], data: bytes) -> Any:
         if len(data) > _HARMLESS_BYTES:
             _count(data, 0, len(data), request_type.DESCRIPTOR, limits.REQUEST_VALUES, "")
         request = request_type.FromString(data)
-    except (DecodeError, IndexError, KeyError):
+    except DecodeError, IndexError, KeyError:
         raise InvalidArgument(f"the request is not a {request_type.__name__}") from None
     validate(request)
     return request

@@ -5,15 +5,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from typing import TypeVar
 
 from snapreg.errors import Unavailable
 from snapreg_server.store.dialects import Dialect
 from snapreg_server.store.session import Clock, Session
 from snapreg_server.store.transaction import Transaction
 from snapreg_server.store.writer import Writer
-
-T = TypeVar("T")
 
 _READERS = 4
 
@@ -33,13 +30,13 @@ class Database:
         )
         self._listener.start()
 
-    async def read(self, query: Callable[[Session], T], *, heavy: bool = False) -> T:
+    async def read[T](self, query: Callable[[Session], T], *, heavy: bool = False) -> T:
         """Sees every acknowledged write. A query is `heavy` unless an index bounds its work."""
         if self.dialect.in_process and not heavy:
             return self._read(query)
         return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query)
 
-    async def write(
+    async def write[T](
         self, mutation: Callable[[Transaction], T], *, urgent: bool = False, heavy: bool = False
     ) -> T:
         """Runs `mutation` atomically and durably. An `urgent` one goes ahead of the queue."""
@@ -57,7 +54,7 @@ class Database:
         # Last, so that it is the connection that folds SQLite's WAL into the main file.
         await self._writer.close()
 
-    def _read(self, query: Callable[[Session], T]) -> T:
+    def _read[T](self, query: Callable[[Session], T]) -> T:
         try:
             session = self._idle.pop()
         except IndexError:
@@ -76,7 +73,7 @@ class Database:
                         return query(Session(self.dialect, self.clock, connection))
             raise _unavailable(error) from error
 
-    def _lend(self, session: Session, query: Callable[[Session], T]) -> T:
+    def _lend[T](self, session: Session, query: Callable[[Session], T]) -> T:
         sound = True
         try:
             return query(session)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,7 @@ def migrate(connection: Connection) -> None:
 
 @contextmanager
 def _backed_up(dialect: Sqlite, revision: str) -> Iterator[None]:
-    backup = Path(f"{dialect}.schema-{revision}.{datetime.now(timezone.utc):%Y%m%dT%H%M%SZ}.bak")
+    backup = Path(f"{dialect}.schema-{revision}.{datetime.now(UTC):%Y%m%dT%H%M%SZ}.bak")
     copies.back_up(dialect, backup)
     try:
         yield

@@ -7,14 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from snapreg.errors import Error
 from snapreg_server.store.dialects import Dialect
 from snapreg_server.store.session import Clock
 from snapreg_server.store.transaction import Transaction
-
-T = TypeVar("T")
 
 # Bounds how long a heartbeat can wait behind one transaction.
 _BATCH = 128
@@ -42,7 +40,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "snapreg-writer")
         self._tx: Transaction | None = None
 
-    def submit(
+    def submit[T](
         self, mutation: Callable[[Transaction], T], *, urgent: bool, heavy: bool
     ) -> asyncio.Future[T]:
         """The future is set once the mutation is durable. A mutation may be run more than once."""

@@ -68,7 +68,7 @@ def describe(parent: Root, name: str) -> Snapshot:
 def _read(parent: Root, path: str) -> bytes:
     try:
         data = parent.read(path)
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    except FileNotFoundError, NotADirectoryError, IsADirectoryError:
         raise Damaged(f"{path.rpartition('/')[2]} is missing") from None
     if not 0 < len(data) <= limits.SNAPSHOT_BYTES:
         raise Damaged(f"{path.rpartition('/')[2]} has {len(data):,} bytes, which cannot be right")
@@ -82,7 +82,7 @@ def _is_distributed(data: bytes) -> bool:
 def _recorded(parent: Root, name: str, data: bytes) -> Snapshot:
     try:
         record = SnapshotMetadataRecord.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
+    except DecodeError, UnicodeDecodeError:
         raise Damaged(f"{METADATA} is not a SnapshotMetadataRecord") from None
     if not re.fullmatch(r"[\w-]+", record.run_id):
         raise Damaged(f"{METADATA} names no run directory")
@@ -118,7 +118,7 @@ def _distributed(name: str, data: bytes, sizes: dict[str, int]) -> Snapshot:
     # But for the compression, which is a string here, the text is that of a DataServiceMetadata.
     try:
         text_format.Parse(_COMPRESSION.sub(b"", data).decode("utf-8-sig"), snapshot.metadata)
-    except (text_format.ParseError, ValueError):
+    except text_format.ParseError, ValueError:
         raise Damaged(f"{METADATA} is not a DistributedSnapshotMetadata") from None
     if b"SNAPPY" in _COMPRESSION.findall(data):
         snapshot.metadata.compression = DataServiceMetadata.COMPRESSION_SNAPPY

@@ -80,7 +80,7 @@ def _columns(spec: Any) -> list[Column]:
         return [Column(tf.int64), Column(spec.dtype), Column(tf.int64)]
     if isinstance(spec, tf.RaggedTensorSpec):
         return [Column(spec.dtype), *[Column(spec.row_splits_dtype)] * spec.ragged_rank]
-    # Unbatching rows that hold no values crashes TensorFlow 2.15.
+    # Rows that hold no values are not stacked. The block format fixes this.
     if spec.shape.is_fully_defined() and 0 not in spec.shape.as_list():
         return [Column(spec.dtype, tuple(spec.shape))]
     return [Column(spec.dtype)]

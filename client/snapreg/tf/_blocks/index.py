@@ -24,7 +24,7 @@ class Index:
     spec: Any
 
     @classmethod
-    def of(cls, directories: Sequence[Root], spec: Any = None) -> "Index":
+    def of(cls, directories: Sequence[Root], spec: Any = None) -> Index:
         """Raises Damaged for a bad manifest, and ValueError if the element specs differ."""
         remote = {each.uri: each for each in directories if each.local_path("") is None}
         records.remote_directories |= remote

@@ -40,7 +40,7 @@ class Manifest:
         Path(directory, _NAME).write_text(text)
 
     @classmethod
-    def load(cls, directory: Root) -> "Manifest":
+    def load(cls, directory: Root) -> Manifest:
         location = f"{directory.uri}/{_NAME}"
         try:
             fields = json.loads(directory.read(_NAME))

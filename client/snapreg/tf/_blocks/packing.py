@@ -72,7 +72,7 @@ def _slots(spec: Any, slot_bytes: int, *element: Any) -> tuple[Any, ...]:
             return tf.one_hot(0, count, row, blank)
         return tf.gather(tf.stack([blank, row]), occupied)
 
-    return occupied, *map(spread, columns, rows)
+    return occupied, *map(spread, columns, rows, strict=False)
 
 
 def _bytes(tensor: Any) -> Any:

@@ -41,7 +41,7 @@ def read(
         is_remote(directories[0]),
         # Files whose blocks have no recorded sizes are large, and are downloaded whole.
         DOWNLOADS_AHEAD if index.has_sizes else 1,
-        captured=tuple(map(tf.constant, index.arrays(), DTYPES)),
+        captured=tuple(map(tf.constant, index.arrays(), DTYPES, strict=False)),
     )
     counted = tf.data.experimental.assert_cardinality(index.count)
     identity = index.identity()

@@ -108,7 +108,7 @@ def _download(location: bytes, compression: bytes, offset: int, size: int) -> li
         end = None if size == WHOLE_FILE else offset + size
         data = remote_directories[uri].read(name, offset, end)
         data = gzip.decompress(data) if compression else data
-    except (FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError):
+    except FileNotFoundError, gzip.BadGzipFile, zlib.error, EOFError:
         data = b""
     except OSError as error:
         if error.errno != errno.EINVAL:  # a range beyond the end of a file that was cut short

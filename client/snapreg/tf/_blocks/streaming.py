@@ -16,7 +16,7 @@ from snapreg.tf._blocks.index import DTYPES, Index
 _POLL_SECONDS = 0.1
 _END = -1
 
-_feeds: list["_Feed"] = []  # a graph names one by its place, and may outlive any dataset
+_feeds: list[_Feed] = []  # a graph names one by its place, and may outlive any dataset
 
 
 def stream(

@@ -98,7 +98,7 @@ def write(
     return Written(num_elements, digest.hexdigest())
 
 
-def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]], None, None]:
+def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]]]:
     # A fixed prefetch: without one, TensorFlow adds its own, which may grow to half of RAM.
     for rows, checksum, records in pack(dataset).prefetch(2):
         if count := int(rows):  # a large element leaves blocks of blanks behind it

@@ -19,7 +19,7 @@ _IGNORE_EXTERNAL_STATE = 1  # blind_spots.py judges state, op by op
 class Edge(NamedTuple):
     """An output of a node. `port` names the output inside functions and is empty outside."""
 
-    node: "Node"
+    node: Node
     port: str
     position: int
 
@@ -34,7 +34,7 @@ class Node:
     proto: Any
     op: str
     inputs: dict[str, list[Edge]] = field(default_factory=dict)
-    controls: list["Node"] = field(default_factory=list)
+    controls: list[Node] = field(default_factory=list)
     mark: marks.Mark | None = None
 
     @property
@@ -88,7 +88,7 @@ class Graph:
     """The graph of a dataset, with the present contents of its variables and tables."""
 
     @classmethod
-    def of(cls, dataset: tf.data.Dataset) -> "Graph":
+    def of(cls, dataset: tf.data.Dataset) -> Graph:
         if not isinstance(dataset, tf.data.Dataset):
             raise Unhashable(f"Expected a tf.data.Dataset, not {type(dataset).__name__}.")
         if not tf.executing_eagerly():
@@ -168,7 +168,7 @@ def handle_name(node: Node) -> str:
 def op_definition(op: str) -> Any:
     try:
         return tf.Graph().op_def_for_type(op)
-    except (tf.errors.NotFoundError, RuntimeError):
+    except tf.errors.NotFoundError, RuntimeError:
         raise Unhashable(
             f"The pipeline calls {op!r}, which is not a registered op. "
             "If it is a TensorFlow 1 Defun, make it a tf.function."

@@ -28,7 +28,7 @@ class GraphFiles:
     patterns: list[str]
 
     @classmethod
-    def of(cls, paths: ReadPaths) -> "GraphFiles":
+    def of(cls, paths: ReadPaths) -> GraphFiles:
         return cls(*map(paths.given_to, KINDS_OF_READERS))
 
     def scan(self) -> Iterator[Found]:

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -12,7 +11,7 @@ from snapreg.tf._hashing.graph import Body, Edge, Graph, Node, is_stage
 
 # For a tensor, the constants that all its strings come from. For a dataset, a value for each
 # component. None for anything computed, and for anything that passed an op not listed below.
-Value: TypeAlias = "frozenset[Node] | tuple[Value, ...] | None"
+type Value = "frozenset[Node] | tuple[Value, ...] | None"
 
 # Ops whose output holds only elements of the inputs named here.
 _SELECTIONS = {
@@ -77,7 +76,7 @@ class ReadPaths:
             self._calls[body, arguments] = tuple(map(value, body.results))
         return self._calls[body, arguments]
 
-    def _apply(self, node: Node, inputs: dict[str, tuple[Value, ...]]) -> "Value | list[Value]":
+    def _apply(self, node: Node, inputs: dict[str, tuple[Value, ...]]) -> Value | list[Value]:
         """The value of all of a node's outputs, or a list with one for each."""
         op, callees = node.op, self._graph.callees(node)
         if op == "Const":

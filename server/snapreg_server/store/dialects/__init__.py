@@ -41,6 +41,6 @@ def dialect_for(database: str) -> Dialect:
                 return Postgres(url)
             case "sqlite" if not url.host and url.database and url.database != ":memory:":
                 return Sqlite(Path(url.database))
-    except (ArgumentError, ValueError):
+    except ArgumentError, ValueError:
         raise SetupError(f"the database URL is malformed: {_FORMS}") from None
     raise SetupError(f"the database is of a kind that snapreg cannot use: {_FORMS}")

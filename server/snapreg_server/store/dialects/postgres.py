@@ -146,6 +146,6 @@ class Postgres(Dialect):
                     heard(int(notice.payload))
 
 
-def _pipeline(connection: Connection) -> "Pipeline":
+def _pipeline(connection: Connection) -> Pipeline:
     pipeline: Pipeline = connection.snapreg_pipeline
     return pipeline

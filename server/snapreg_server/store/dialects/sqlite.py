@@ -15,7 +15,7 @@ from sqlalchemy.dialects import sqlite
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects.base import APPLICATION_ID, Connection, Dialect, Row, insert_of
 
-# The driver gives these the same class as a full disk, and no error code before Python 3.11.
+# The driver gives these the same class as a full disk, and their code is SQLite's general one.
 _FAULTY_STATEMENT = re.compile("syntax error|no such |ambiguous column|unrecognized token")
 
 
