@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
+from tests.support.calls import record
 from tests.support.processes import free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -30,6 +31,28 @@ def test_word_counts(server, registry, tmp_path):
     outputs.append(run(server, "word_counts.py", tmp_path / "root", text))
     assert [output.split(")")[0] for output in outputs] == ["[('some', 2"] * 2 + ["[('other', 2"]
     assert [snapshot.reuse_count for snapshot in registry.list_snapshots()] == [0, 1]
+
+
+def test_java_client(server, registry):
+    for program in ("javac", "grpc_java_plugin"):
+        needs.program(program)
+    earlier = registry.register(record("77aa", run_id="trial3"))
+    registry.register(record("88bb", run_id="another"))
+    output = subprocess.check_output(
+        [EXAMPLES / "java/run.sh", "trial3", "91c4", "/data/91c4"],
+        env={**os.environ, "SNAPREG_ADDRESS": server.address},
+        text=True,
+    )
+    made = registry.lookup("91c4")
+    assert (made.run_id, made.record.num_elements) == ("trial3", 50_000)
+    finalized = [made.id, "SNAPSHOT_STATE_FINALIZED", "/data/91c4"]
+    assert [line.split() for line in output.splitlines()] == [
+        ["registered", made.id, "SNAPSHOT_STATE_WRITING"],
+        ["finalized", *finalized],
+        ["found", *finalized],
+        ["listed", *finalized],
+        ["listed", earlier.id, "SNAPSHOT_STATE_WRITING"],
+    ]
 
 
 def test_keras_sweep(server, registry, tmp_path):
