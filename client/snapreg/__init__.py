@@ -7,6 +7,7 @@ from snapreg._client import Client
 from snapreg._common.version import VERSION as __version__
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.progress import report_progress
+from snapreg._keys import at_import as _at_import  # noqa: F401
 from snapreg._rpc.client import Claim, Watch
 from snapreg.errors import (
     AlreadyExists,

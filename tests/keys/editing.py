@@ -22,6 +22,10 @@ from pathlib import Path
 ENDING = "\nfrom tests.keys.editing import report\nreport(make, globals().get('ARGS', []))\n"
 
 
+def edited(text, side):
+    return re.sub("«(.*?)¦(.*?)»", rf"\{side + 1}", text, flags=re.S)
+
+
 class Runner(contextlib.AbstractContextManager):
     def __init__(self, libraries, **environment):
         """The first of `libraries` is the cache under test."""
@@ -54,21 +58,18 @@ class Runner(contextlib.AbstractContextManager):
         return "reused", changes
 
     def _run(self, case, top, side):
-        def edited(text):
-            return re.sub("«(.*?)¦(.*?)»", rf"\{side + 1}", text, flags=re.S)
-
         checkout = top / f"checkout{side * case.moved}"
         for name, text in {"main.py": case.main + ENDING, **case.files}.items():
-            path = checkout / edited(name)
+            path = checkout / edited(name, side)
             if not path.exists() or "«" in text:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(edited(text))
+                path.write_text(edited(text, side))
                 if not case.touched and path.suffix != ".py":
                     os.utime(path, (10**9, 10**9))
         time.sleep(0.025)  # so that digests are remembered, as those of older files are
-        environment = {name: edited(text) for name, text in case.environment.items()}
+        environment = {name: edited(text, side) for name, text in case.environment.items()}
         environment["CACHE"] = str(top / "cache")
-        arguments = edited(case.arguments).split()
+        arguments = edited(case.arguments, side).split()
         return json.loads(self.run(side, checkout / "main.py", checkout, arguments, environment))
 
     def run(self, side, script, directory, arguments=(), environment=()):

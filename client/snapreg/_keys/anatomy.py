@@ -7,6 +7,7 @@ import inspect
 import os
 import pathlib
 import sys
+from annotationlib import Format, get_annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -22,9 +23,12 @@ WHOLE = object()
 _RECORDS = ("argparse.Namespace", "argparse._AttributeHolder", "types.SimpleNamespace")
 _STATELESS_BASES = ("builtins.object", "abc.ABC", "typing.Generic", "typing.Protocol")
 _SLOTS = ("member_descriptor", "_tuplegetter")
-_BOOKKEEPING = {"__doc__", "__module__", "__qualname__", "__firstlineno__", "_abc_impl"}
+_BOOKKEEPING = {
+    *("__doc__", "__module__", "__qualname__", "__firstlineno__", "_abc_impl"),
+    *("__annotate__", "__annotate_func__"),  # what they return counts instead
+}
 _FIELDS = (
-    *("__annotations__", "__dataclass_fields__", "_fields", "_field_defaults"),
+    *("__dataclass_fields__", "_fields", "_field_defaults"),
     *("__pydantic_fields__", "__private_attributes__"),
 )
 _OF_NAMEDTUPLES = {"__new__", "_fields", "_field_defaults", "_make", "_replace", "_asdict"}
@@ -42,7 +46,9 @@ def narrow(value: Any, step: Step) -> Any:
                 return value[name]
         return WHOLE
     if issubclass(kind, ModuleType):
-        return getattr(value, name, WHOLE) if library_of(value.__name__) is None else WHOLE
+        with suppress(ImportError):  # of a lazy import
+            return getattr(value, name, WHOLE) if library_of(value.__name__) is None else WHOLE
+        return WHOLE
     if name == "__doc__":
         return value.__doc__
     if issubclass(kind, type):  # a class that only holds settings
@@ -127,14 +133,24 @@ def members(kind: type) -> dict[str, Any]:
     if issubclass(kind, enum.Enum):
         found["members"] = {name: member.value for name, member in kind.__members__.items()}
     for name in _FIELDS:
-        if vars(kind).get(name):  # reading `__annotations__` adds an empty one
+        if vars(kind).get(name):
             found[name] = vars(kind)[name]
+    if annotations := _annotations(kind):
+        found["__annotations__"] = annotations
     if decorators := vars(kind).get("__pydantic_decorators__"):  # which field each validator takes
         groups = (getattr(decorators, field.name) for field in dataclasses.fields(decorators))
         found["validators"] = {name: each.info for group in groups for name, each in group.items()}
     if parameters := vars(kind).get("__dataclass_params__"):
         found["__dataclass_params__"] = repr(parameters)
     return found
+
+
+def _annotations(kind: type) -> dict[str, Any]:
+    """Python evaluates them only when asked, so they may name what does not exist, or fail."""
+    try:
+        return get_annotations(kind, format=Format.FORWARDREF)
+    except Exception:
+        return get_annotations(kind, format=Format.STRING)
 
 
 def is_plain_record(kind: type) -> bool:
@@ -161,11 +177,16 @@ def _written(kind: type) -> Iterator[tuple[str, Any]]:
             if isinstance(function, FunctionType):
                 if _is_generated(inspect.unwrap(function), kind):
                     continue
-            elif not isinstance(member, property) and (
+            elif not _is_decorated(member) and (
                 enumerated or not isinstance(member, str | int | float)
             ):
                 continue
         yield name, member
+
+
+def _is_decorated(member: object) -> bool:
+    """As by `property`, `lru_cache` or `singledispatchmethod`."""
+    return isinstance(member, property) or type(member).__module__ == "functools"
 
 
 def _is_generated(function: Any, kind: type) -> bool:

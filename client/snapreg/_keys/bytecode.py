@@ -19,25 +19,23 @@ Step = tuple[Literal[".", "[", "/"], str]
 # The steps that follow one use of a variable. With none, the code uses its whole value.
 Chain = tuple[Step, ...]
 
-_PADDING = {"NOP", "EXTENDED_ARG", "PRECALL", "NOT_TAKEN"}
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
+_PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
 _GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_CELL = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_SHARED = _GLOBAL | _CELL
+# LOAD_FAST_AND_CLEAR puts a variable aside while a comprehension uses the same name.
+_VARIABLE = _GLOBAL | {"LOAD_DEREF", "LOAD_FROM_DICT_OR_DEREF", "LOAD_FAST_AND_CLEAR"}
+# The constant before each of these is a key, or holds the names of arguments or attributes.
 _USES_A_KEY = {
-    *("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"),
-    *("COMPARE_OP", "BUILD_CONST_KEY_MAP", "IMPORT_NAME"),
+    *("STORE_SUBSCR", "DELETE_SUBSCR", "COMPARE_OP", "IMPORT_NAME"),
+    *("CALL_KW", "MATCH_CLASS", "MATCH_KEYS", "BUILD_INTERPOLATION"),
 }
 _WRITING = ("w", "wb", "wt", "a", "ab", "at")
 _TAKES_AN_OUTPUT = {"to_csv", "to_json", "to_parquet", "to_pickle", "savefig", "savetxt"}
-_DIVISION = {("BINARY_TRUE_DIVIDE", ""), ("BINARY_OP", "/")}
-# Python 3.13 fuses two instructions if they are on one line.
+_CLASS_NOTES = ("__doc__", "__firstlineno__", "__static_attributes__")
+# Python fuses two instructions only if they are on one line.
 _FUSED = {
     "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
-    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ("LOAD_FAST", "LOAD_FAST"),
 }
 
 
@@ -64,6 +62,7 @@ class Summary:
     texts: set[str] = field(default_factory=set)
     # The texts that may name files: not the "data" of `row["data"]`.
     possible_paths: set[str] = field(default_factory=set)
+    dict_keys: set[str] = field(default_factory=set)  # the "data" of `{"data": row}`
 
     def uses(self, variable: str) -> set[Chain]:
         """How an argument or a variable of the closure is used. If not at all, it counts whole."""
@@ -79,6 +78,7 @@ class _Instruction(NamedTuple):
     detail: str
     offset: int
     jumps: bool
+    effect: int  # on the height of the stack
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,22 +103,25 @@ def _read(code: CodeType, summary: Summary) -> str:
         (code.co_flags & 0x3AC, code.co_varnames, code.co_freevars),  # *, **, yield and async
         [
             (place(entry.start), place(entry.end), place(entry.target), entry.depth)
-            for entry in getattr(bytecode, "exception_entries", ())
+            for entry in bytecode.exception_entries  # type: ignore[attr-defined]
         ],
     ]
+    keys = _dict_keys(steps)
     consumed = 0  # instructions before this one are part of a chain
-    for index, (name, value, detail, _, jumps) in enumerate(steps):
+    for index, (name, value, detail, _, jumps, _) in enumerate(steps):
         if jumps:
             value = place(value)
-        elif name.endswith("_CONST") or name == "KW_NAMES":
-            is_path = name != "KW_NAMES" and index >= consumed and _may_be_read(steps, index)
+        elif name == "LOAD_CONST":
+            if index in keys:
+                summary.dict_keys.add(value)
+            is_path = index >= consumed and index not in keys and _may_be_read(steps, index)
             value = _constant(value, summary, is_path)
-        elif name in _ATTRIBUTE:
+        elif name in ("LOAD_ATTR", "LOAD_SUPER_ATTR"):
             summary.attributes.add(value)
         elif name == "IMPORT_NAME":
             summary.imports += _imports(steps, index)
         # LOAD_FAST of a cell only hands it to an inner function, whose uses are read too.
-        elif name in _SHARED or (name.startswith("LOAD_FAST") and value not in cells):
+        elif name in _VARIABLE or (name.startswith("LOAD_FAST") and value not in cells):
             chain, consumed = _chain(steps, index)
             (summary.globals if name in _GLOBAL else summary.locals)[value].add(chain)
         logic.append((name, value, detail))
@@ -128,37 +131,56 @@ def _read(code: CodeType, summary: Summary) -> str:
 def _instructions(bytecode: dis.Bytecode) -> list[_Instruction]:
     steps: list[_Instruction] = []
     for step in bytecode:
-        name, value = step.opname, step.argval
+        name, value = step.opname.replace("_BORROW", ""), step.argval
         if name in _FUSED:
-            pairs = zip(_FUSED[name], value, strict=True)
-            steps += [_Instruction(*pair, "", step.offset, False) for pair in pairs]
-        elif name == "STORE_NAME" and value in ("__doc__", "__firstlineno__"):
-            steps.pop()  # in the body of a class
+            for half, variable in zip(_FUSED[name], value, strict=True):
+                effect = 1 if half == "LOAD_FAST" else -1
+                steps.append(_Instruction(half, variable, "", step.offset, False, effect))
+        elif name == "STORE_NAME" and value in _CLASS_NOTES and _is_constant(steps[-1]):
+            steps.pop()
         elif name not in _PADDING:
-            jumps = step.opcode in _JUMPS
-            if step.opcode in dis.hasconst and step.arg is not None:
-                value, detail = bytecode.codeobj.co_consts[step.arg], ""
-            else:
-                detail = "" if jumps or step.argrepr == value else step.argrepr
-            steps.append(_Instruction(name, value, detail, step.offset, jumps))
+            jumps = step.jump_target is not None
+            is_plain = jumps or name == "LOAD_CONST" or step.argrepr == value
+            effect = dis.stack_effect(step.opcode, step.arg)
+            detail = "" if is_plain else step.argrepr
+            steps.append(_Instruction(name, value, detail, step.offset, jumps, effect))
     return steps
+
+
+def _is_constant(step: _Instruction) -> bool:
+    return step.name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+
+
+def _dict_keys(steps: list[_Instruction]) -> set[int]:
+    """The indexes of the strings that are keys in a display such as `{"data": row}`."""
+    found = set()
+    for end in (index for index, step in enumerate(steps) if step.name == "BUILD_MAP"):
+        # Going back, each key or value starts where the stack is lower than it has been yet.
+        height = lowest = 2 * steps[end].value
+        index = next_start = end
+        while lowest > 0 and not (step := steps[index := index - 1]).jumps:
+            height -= step.effect
+            if height < lowest:
+                is_whole_key = height % 2 == 0 and index + 1 == next_start
+                if is_whole_key and step.name == "LOAD_CONST" and isinstance(step.value, str):
+                    found.add(index)
+                lowest, next_start = height, index
+    return found
 
 
 def _may_be_read(steps: list[_Instruction], index: int) -> bool:
     """Not the constant of `row["data"]`, nor one that is written, as in `open("log", "w")`."""
-    if steps[index - 1].name in _ATTRIBUTE and steps[index - 1].value in _TAKES_AN_OUTPUT:
+    called = steps[index - 2] if steps[index - 1].name == "PUSH_NULL" else steps[index - 1]
+    if called.name == "LOAD_ATTR" and called.value in _TAKES_AN_OUTPUT:
         return False
-    after = steps[index + 1 : index + 3]  # as in `Path("log").write_text`
-    if (
-        after[1:]
-        and after[1].name in _ATTRIBUTE
-        and after[1].value in ("write_text", "write_bytes")
-    ):
-        return False
-    return not any(
-        step.name in _USES_A_KEY or (step.name == "LOAD_CONST" and step.value in _WRITING)
-        for step in steps[index + 1 : index + 2]
-    )
+    match steps[index + 1 : index + 3]:
+        case [("CALL", *_), ("LOAD_ATTR", "write_text" | "write_bytes", *_)]:  # of `Path("log")`
+            return False
+        case [("BINARY_OP", _, "[]", *_), *_]:
+            return False
+        case [("LOAD_CONST", mode, *_), *_]:
+            return mode not in _WRITING
+    return steps[index + 1].name not in _USES_A_KEY
 
 
 def _constant(value: object, summary: Summary, is_path: bool) -> object:
@@ -185,7 +207,7 @@ def _chain(steps: list[_Instruction], start: int) -> tuple[Chain, int]:
         index += 1
     while index + 1 < len(steps):
         step, following = steps[index], steps[index + 1]
-        if step.name in _ATTRIBUTE:
+        if step.name == "LOAD_ATTR":
             chain.append((".", step.value))
             index += 1
             continue
@@ -193,7 +215,7 @@ def _chain(steps: list[_Instruction], start: int) -> tuple[Chain, int]:
             break
         if (following.name, following.detail) == ("BINARY_OP", "[]"):
             chain.append(("[", step.value))
-        elif (following.name, following.detail) in _DIVISION:
+        elif (following.name, following.detail) == ("BINARY_OP", "/"):
             chain.append(("/", step.value))
         else:
             break
@@ -202,7 +224,8 @@ def _chain(steps: list[_Instruction], start: int) -> tuple[Chain, int]:
 
 
 def _imports(steps: list[_Instruction], start: int) -> list[Import]:
-    level, names = steps[start - 2].value, steps[start - 1].value or ()
+    level, listed = steps[start - 2].value, steps[start - 1].value
+    names = listed if isinstance(listed, tuple) else ()
     found: list[Import] = []
     chain: Chain = ()
     for step in steps[start + 1 :]:

@@ -5,31 +5,22 @@ share a key: the snapshot then freezes one draw.
 """
 
 import copy
-import os
 import random
 import re
 import sys
 from collections.abc import Collection
 from typing import Any
 
-# Python's generator does not say whether it was seeded. If not, its state follows from this one.
-_unseeded = random.Random()
+from snapreg._keys.at_import import note_unseeded, unseeded
+
 _MOST_ROUNDS = 300  # of 624 numbers each; a generator that has gone further is taken for seeded
 
 
-def _note_unseeded() -> None:
-    _unseeded.setstate(random.getstate())
-
-
-_note_unseeded()
-os.register_at_fork(after_in_child=_note_unseeded)  # Python has just seeded it afresh
-
-
 def _python() -> object:
-    state, follower = random.getstate(), copy.copy(_unseeded)
+    state, follower = random.getstate(), copy.copy(unseeded)
     for _ in range(_MOST_ROUNDS):
         if follower.getstate()[1][0:8] == state[1][0:8]:
-            _note_unseeded()
+            note_unseeded()
             return None
         follower.getrandbits(32 * 624)
     return state

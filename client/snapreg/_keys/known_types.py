@@ -144,14 +144,13 @@ _EXACTLY: dict[str, Callable[[Any], object]] = {
     "builtins.memoryview": lambda view: (view.format, view.shape, view.tobytes()),
     "pickle.PickleBuffer": lambda buffer: digest_bytes(buffer.raw()),
     "weakref.ReferenceType": lambda reference: reference(),
-    "builtins.weakref": lambda reference: reference(),
     "_struct.Struct": lambda layout: layout.format,
     "_json.Scanner": lambda scanner: None,  # its decoder holds all its settings
     "_contextvars.ContextVar": lambda variable: variable.get(None),
     "typing.TypeVar": repr,
     "typing.ParamSpec": repr,
     "typing.TypeVarTuple": repr,
-    "typing.ForwardRef": repr,
+    "annotationlib.ForwardRef": lambda name: (name.__forward_arg__, name.__extra_names__),
     "typing.NewType": lambda kind: kind.__supertype__,
     "typing.TypeAliasType": lambda alias: alias.__value__,
     "absl.flags._flagvalues.FlagHolder": lambda flag: flag.value,
@@ -173,7 +172,6 @@ _WITH_SUBCLASSES: dict[str, Callable[[Any], object]] = {
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase": _tokenizer,
     "omegaconf.basecontainer.BaseContainer": _settings,
     "keras.src.layers.layer.Layer": _unseen,
-    "keras.src.engine.base_layer.Layer": _unseen,
     "tensorflow.python.eager.polymorphic_function.polymorphic_function.Function": (
         lambda function: function.python_function
     ),

@@ -208,6 +208,8 @@ class Speller(ABC):
             return json.dumps([kind.__name__, str(value)])
         if kind is object:  # a sentinel, which has nothing but its identity
             return json.dumps([tag, self._number(value)])
+        if tag == "builtins.sentinel":
+            return json.dumps([tag, repr(value), self._number(value)])
         try:
             if (callable(value) or value is os.environ) and (name := self.name_of(value)):
                 return json.dumps(["code", name])

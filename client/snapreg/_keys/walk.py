@@ -6,7 +6,8 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,7 +22,7 @@ from snapreg._keys.values import Speller
 from snapreg.errors import Unhashable
 
 # With these, code reaches other code by a name that is only known once it runs.
-_DYNAMIC_BUILTINS = {"eval", "exec", "globals", "__import__"}
+_DYNAMIC_BUILTINS = {"eval", "exec", "globals", "__import__", "__lazy_import__"}
 _DYNAMIC = {
     *("importlib.import_module", "sys.modules", "runpy.run_path", "runpy.run_module"),
     *("pydoc.locate", "pkgutil.resolve_name"),
@@ -202,16 +203,38 @@ class Walk(Speller):
                 labels.append("")
             elif name == "__file__":  # for what lies beside it, and not for its comments
                 labels.append(os.path.abspath(space[name]))
-            elif isinstance(space[name], FunctionType | type) and set(uses) == {()}:
-                labels.append(f"code {self.refer(space[name])}")
             else:
-                labels.append(self._label(space, name, name))
-                self._variable("global", labels[-1], name, space[name], uses)
+                value = self._global(space, name)
+                if isinstance(value, FunctionType | type) and set(uses) == {()}:
+                    labels.append(f"code {self.refer(value)}")
+                else:
+                    labels.append(self._label(space, name, name))
+                    self._variable("global", labels[-1], name, value, uses)
         return labels
+
+    def _global(self, space: dict[str, Any], name: str) -> Any:
+        """Its value as code would get it, which for a `lazy import` is not what the dict holds."""
+        if type_name(type(space[name])) != "builtins.lazy_import":
+            return space[name]
+        with self._importing(name):
+            return space[name].resolve()
+        return None
+
+    @contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ImportError:  # the function may be ready for that
+            pass
+        except Unhashable:
+            raise
+        except Exception as error:
+            raise Unhashable(f"Cannot make a key: {self.trail}import {name}: {error!r}") from error
 
     def _outside(self, summary: Summary, space: dict[str, Any], label: str) -> None:
         """What code takes from imports, from files and from the process."""
         self.note_texts(sorted(summary.possible_paths), "a string in its code")
+        self.note_texts(sorted(summary.dict_keys), "a string in its code", are_keys=True)
         self.environment_names |= summary.texts & self._environment
         prefixes = tuple(text for text in summary.texts if re.fullmatch(r"[A-Z]\w*_", text))
         self.environment_names |= {name for name in self._environment if name.startswith(prefixes)}
@@ -229,7 +252,8 @@ class Walk(Speller):
     ) -> None:
         name, level, names, chain, variable = statement
         uses = {chain + rest for rest in (summary.uses(variable) if variable else {()})}
-        try:
+        module = None
+        with self._importing(name):
             full = importlib.util.resolve_name("." * level + name, space.get("__package__"))
             inner = f"{full}.{names[0]}" if names else full  # `google` alone is no library
             if self._is_library(inner):  # importing it would slow every reuse
@@ -237,13 +261,8 @@ class Walk(Speller):
                     self._library_use(full if names else full.partition(".")[0], use)
                 return
             module = __import__(name, space, None, names, level)
-        except ImportError:  # the function may be ready for that
-            return
-        except Unhashable:
-            raise
-        except Exception as error:
-            raise Unhashable(f"Cannot make a key: {self.trail}import {name}: {error!r}") from error
-        self._variable("import", f"{label}: {module.__name__}", module.__name__, module, uses)
+        if module is not None:
+            self._variable("import", f"{label}: {module.__name__}", module.__name__, module, uses)
 
     def _library_use(self, module: str, chain: Chain) -> None:
         """Most of a library counts by its version, but a few names stand for a job's own state."""

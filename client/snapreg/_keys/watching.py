@@ -122,4 +122,4 @@ def _caller(frame: FrameType | None) -> tuple[str, list[str]]:
 def _subscripts(frame: FrameType) -> bool:
     """Whether the frame is evaluating `a[b]`."""
     operations = frame.f_code.co_code[: frame.f_lasti + 1 : 2].rstrip(b"\0")  # less inline caches
-    return dis.opname[operations[-1]] in ("BINARY_SUBSCR", "BINARY_OP")
+    return dis.opname[operations[-1]] == "BINARY_OP"
