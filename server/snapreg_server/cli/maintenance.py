@@ -1,16 +1,27 @@
 """Commands that look after the database."""
 
+from collections import Counter
+from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
 
 import click
 
+from snapreg._common import display, values
 from snapreg_server.cli import options
 from snapreg_server.errors import SetupError
-from snapreg_server.store import copies, schema
+from snapreg_server.store import copies, pruning, schema
 from snapreg_server.store import restore as restoring
 from snapreg_server.store.dialects import Sqlite, dialect_for
+from snapreg_server.store.session import Clock, Session
 
 _FILE = click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+_KEPT = {
+    pruning.RECENT: "used or deleted since then",
+    pruning.NEEDED: "an input of a snapshot that stays",
+    pruning.RETIRED: "invalidated, which copies of its root must be told",
+    pruning.COLLECTED: "collected, but may be whole in a copy of its root; see --collected",
+}
 
 
 @click.command()
@@ -56,4 +67,45 @@ def restore(database: str, file: Path) -> None:
     click.echo(f"Restored {file} into {dialect}")
 
 
-COMMANDS = [migrate, backup, restore]
+@click.command()
+@options.database
+@click.option(
+    "--older-than", required=True, type=values.duration, metavar="AGE", help="Such as 90d."
+)
+@click.option(
+    "--collected",
+    is_flag=True,
+    help="Also snapshots that `snapreg gc` removed. A copy of one then needs `snapreg import`.",
+)
+@click.option("--yes", is_flag=True, help="Prune. Without it, only the plan is printed.")
+def prune(database: str, older_than: timedelta, collected: bool, yes: bool) -> None:
+    """Forget ended runs' handles and deleted snapshots. Servers may keep running."""
+    dialect = dialect_for(database)
+    schema.require_newest(dialect)
+    try:
+        with closing(Session(dialect, Clock())) as db:
+            work = pruning.Pruning(db, older_than // timedelta(microseconds=1), collected=collected)
+            plan = work.plan()
+            click.echo(f"In {dialect}, from before {display.moment(work.before)}:")
+            click.echo(f"  prune {_amounts(plan)}")
+            for fate, why in _KEPT.items():
+                if plan[fate]:
+                    click.echo(f"  keep {_count(plan[fate], 'deleted snapshot')}: {why}")
+            if yes:
+                click.echo(f"Pruned {_amounts(work.carry_out())}.")
+            else:
+                click.echo("This is the plan, and nothing was pruned. Add --yes to carry it out.")
+    except dialect.outages as error:
+        raise SetupError(f"cannot use {dialect}: {error}. It is safe to prune again.") from None
+
+
+def _amounts(counts: Counter[str]) -> str:
+    handles, snapshots = counts[pruning.HANDLES], counts[pruning.SNAPSHOTS]
+    return f"{_count(handles, 'handle')} and {_count(snapshots, 'deleted snapshot')}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+COMMANDS = [migrate, backup, restore, prune]

@@ -12,7 +12,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, NullPool, create_engine, inspect
+from sqlalchemy import Connection, Engine, NullPool, create_engine, inspect
 from sqlalchemy.exc import DBAPIError
 
 from snapreg_migrations import VERSION_TABLE
@@ -29,14 +29,8 @@ MIGRATIONS = "snapreg_migrations:."
 @contextmanager
 def locked(dialect: Dialect) -> Iterator[Connection]:
     """One transaction, during which no other server changes the schema."""
-    engine = create_engine(
-        dialect.url,
-        creator=lambda: dialect.connect(writer=True),
-        poolclass=NullPool,
-        isolation_level="AUTOCOMMIT",
-    )
     try:
-        with engine.connect() as connection:
+        with _engine(dialect, writer=True).connect() as connection:
             # By hand, since Python's sqlite3 would not begin a transaction for DDL.
             connection.exec_driver_sql(dialect.begin)
             connection.exec_driver_sql(dialect.lock_schema)
@@ -50,6 +44,15 @@ def locked(dialect: Dialect) -> Iterator[Connection]:
                 "run `ALTER DATABASE name OWNER TO role`."
             )
         raise SetupError(f"cannot use {dialect}: {cause}") from None
+
+
+def _engine(dialect: Dialect, *, writer: bool) -> Engine:
+    return create_engine(
+        dialect.url,
+        creator=lambda: dialect.connect(writer=writer),
+        poolclass=NullPool,
+        isolation_level="AUTOCOMMIT",
+    )
 
 
 def upgrade(dialect: Dialect) -> str:
@@ -69,6 +72,19 @@ def upgrade(dialect: Dialect) -> str:
         if not _reads_as(dialect, newest):  # a full disk refuses even the lock
             raise
     return newest
+
+
+def require_newest(dialect: Dialect) -> None:
+    """For a command that runs beside a server: it takes no lock, and changes nothing."""
+    try:
+        with _engine(dialect, writer=False).connect() as connection:
+            current = revision_of(connection, dialect)
+    except DBAPIError as error:
+        raise SetupError(f"cannot use {dialect}: {str(error.orig).strip()}") from None
+    if current is None:
+        raise SetupError(f"{dialect} holds no registry")
+    if current != _revisions()[0]:
+        raise SetupError(f"{dialect} has the older schema {current}. Upgrade its server first.")
 
 
 def _reads_as(dialect: Dialect, revision: str) -> bool:

@@ -45,8 +45,12 @@ def terms_of(snapshot: Snapshot) -> set[str]:
     if features := snapshot.features:
         found.update("feature:" + name for name in features)
     if inputs := snapshot.inputs:
-        found.update("input:" + snapshot_id for snapshot_id in inputs)
+        found.update(map(input_term, inputs))
     return found
+
+
+def input_term(snapshot_id: str) -> str:
+    return "input:" + snapshot_id
 
 
 def index(tx: Transaction, new: Iterable[Snapshot]) -> None:
@@ -64,10 +68,15 @@ def index_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
     tx.write(_ADD_TERM, term="reader:" + run_id, snapshot=snapshot.created_at)
 
 
+def unindex(tx: Transaction, snapshot: Snapshot, readers: Iterable[str]) -> None:
+    for term in (*terms_of(snapshot), *("reader:" + run_id for run_id in readers)):
+        tx.write(_DROP_TERM, term=term, snapshot=snapshot.created_at)
+
+
 def _wanted_terms(request: ListSnapshotsRequest) -> list[str]:
     reader = ["reader:" + request.read_by] if request.read_by else []
     feature = ["feature:" + request.feature] if request.feature else []
-    made_from = ["input:" + request.made_from] if request.made_from else []
+    made_from = [input_term(request.made_from)] if request.made_from else []
     return [*made_from, *reader, *shared_terms(request), *feature]
 
 

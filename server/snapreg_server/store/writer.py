@@ -18,6 +18,7 @@ from snapreg_server.store.transaction import Transaction
 _BATCH = 128
 _GATHER_SECONDS = 0.005
 _QUIET_TURNS = 16
+_BUSY_SECONDS = 1.0  # far longer than a turn of `prune`
 
 
 @dataclass(slots=True)
@@ -60,7 +61,7 @@ class Writer:
     async def _drain(self) -> None:
         while batch := self._next_batch():
             try:
-                self._committed(await self._run(batch))
+                self._committed(await self._run_when_free(batch))
             except Exception as error:
                 for job in batch:
                     job.error = error
@@ -98,6 +99,17 @@ class Writer:
                 if job.heavy:
                     break
         return batch
+
+    async def _run_when_free(self, batch: list[_Job]) -> int:
+        """SQLite's own wait for a lock would stop the loop, and every read with it."""
+        deadline = perf_counter() + _BUSY_SECONDS
+        while True:
+            try:
+                return await self._run(batch)
+            except self._dialect.outages as error:
+                if not self._dialect.is_busy(error) or perf_counter() > deadline:
+                    raise
+            await asyncio.sleep(0.002)
 
     async def _run(self, batch: list[_Job]) -> int:
         in_thread = asyncio.get_running_loop().run_in_executor

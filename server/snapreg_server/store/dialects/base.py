@@ -66,6 +66,10 @@ class Dialect(ABC):
     def append(self, connection: Connection, table: Table, rows: Sequence[Row]) -> None:
         """Inserts whole rows in the quickest way that the database has."""
 
+    def is_busy(self, error: Exception) -> bool:
+        """Whether another program holds the write lock, and the database did not wait for it."""
+        return False
+
     def reserve(self) -> AbstractContextManager[None]:
         """Keeps other servers out, where only one may use the database."""
         return nullcontext()

@@ -76,6 +76,9 @@ class Sqlite(Dialect):
         # Several rows in one statement need a statement journal, and take twice as long.
         connection.executemany(insert_of(table, "?"), rows)
 
+    def is_busy(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+
     @contextmanager
     def reserve(self) -> Iterator[None]:
         try:
