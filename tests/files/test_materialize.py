@@ -234,6 +234,32 @@ def test_a_wait_is_shown_and_bounded(server, registry, root, build, caplog):
 
 
 @on_disk
+def test_many_keys_make_one_line_of_progress(registry, root, build, caplog):
+    for _ in range(2):
+        registry.materialize_many(dict.fromkeys("abc", build), root, name="words")
+    assert caplog.messages == ["snapreg: building 3 datasets named 'words'"]
+
+
+@on_disk
+def test_all_is_on_stable_storage_before_it_is_finalized(registry, root, build, monkeypatch):
+    flushed, fsync = {}, os.fsync  # by inode: the names that a directory held then
+
+    def noting(descriptor):
+        fsync(descriptor)
+        if not registry.lookup(key):
+            names = os.listdir(descriptor) if os.path.isdir(descriptor) else []
+            flushed[os.fstat(descriptor).st_ino] = names
+
+    key = snapreg.make_key(lambda: 1)  # it holds code, so its reads are recorded
+    monkeypatch.setattr(os, "fsync", noting)
+    top = Path(registry.materialize(key, root, build)).parent
+    stored = [path for path in (top, *top.rglob("*")) if path.name != layout.COMPLETE]
+    assert top / layout.READS in stored
+    for path in stored:
+        assert path.stat().st_ino in flushed and path.name in flushed[path.parent.stat().st_ino]
+
+
+@on_disk
 def test_without_a_registry_it_raises_unless_told_to_compute(database, root, build, job):
     address = f"127.0.0.1:{free_port()}"
     with snapreg.Client(address, timeout=0.2) as client, pytest.raises(snapreg.Unavailable):

@@ -240,9 +240,11 @@ class Model:
         key = (request.graph_hash, request.volume)
         held = next((claim for claim in self.in_force() if claim.key == key), None)
 
-        def answer(outcome, snapshot, turn):
+        def answer(outcome, snapshot, turn, **more):
             self.seen[turn] += 1
-            return rpc.ClaimSnapshotResponse(outcome=f"CLAIM_OUTCOME_{outcome}", snapshot=snapshot)
+            return rpc.ClaimSnapshotResponse(
+                outcome=f"CLAIM_OUTCOME_{outcome}", snapshot=snapshot, **more
+            )
 
         if held and (held.owner, held.claim_id) == (process.id, request.claim_id):
             return answer("GRANTED", held.snapshot, "grant repeated")
@@ -271,9 +273,10 @@ class Model:
             labels=request.labels,
             writer={"execution_id": process.id},
         )
+        is_first = all(e.state == FINALIZED for e in self.entries.values() if e.key[0] == key[0])
         self.change(Entry(snapshot, request.claim_id), WRITING)
         self.claims[request.volume, "granted"] += 1
-        return answer("GRANTED", snapshot, "taken over" if held else "granted")
+        return answer("GRANTED", snapshot, "taken over" if held else "granted", is_first=is_first)
 
     def FinalizeSnapshot(self, request):
         entry = self.require(request.snapshot_id)

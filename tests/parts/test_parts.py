@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg._datasets import parts
+from snapreg._datasets import inspection, parts
 from snapreg._datasets.building import Recipe
 from snapreg._storage.roots import open_root
 from snapreg.files import collection, importing, verification
@@ -93,6 +93,16 @@ def test_only_a_damaged_or_retired_part_is_built_again(registry, tmp_path, harm)
         registry.invalidate(part.snapshot.id)
     assert text(words.get(registry, tmp_path).parts) == "abc"
     assert words.built == list("abcb")
+
+
+def test_marks_that_a_power_cut_lost_cost_no_build(registry, tmp_path, monkeypatch):
+    monkeypatch.setattr(inspection, "SAME_HOST_GRACE_SECONDS", 0)
+    words = Words("abc")
+    words.get(registry, tmp_path)
+    for mark in [*tmp_path.glob("*/COMPLETE"), *tmp_path.glob("*/made/*")]:
+        mark.unlink()
+    assert text(words.get(registry, tmp_path).parts) == "abc"
+    assert words.built == list("abc")
 
 
 def test_invalidating_a_whole_builds_all_its_parts_again(registry, tmp_path):

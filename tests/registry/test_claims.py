@@ -52,6 +52,13 @@ def test_the_loser_learns_who_holds_the_claim(calls, held):
     assert calls.claim("b", "h", volume="other").outcome == GRANTED
 
 
+def test_a_grant_says_whether_the_key_has_a_past(calls, held):
+    calls.AbortSnapshot(snapshot_id=held.id)
+    assert calls.claim("b", "new").is_first
+    again = calls.claim("b", "h")
+    assert again.outcome == GRANTED and not again.is_first
+
+
 def test_finalize_wakes_waiters_and_pins(calls, held, waiter):
     answer = waiter("b")
     calls.FinalizeSnapshot(snapshot_id=held.id)

@@ -1,9 +1,13 @@
 """`map` on threads, since a disk or a store overlaps requests."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
+
+_BLOCK = 128
+_QUICK_SECONDS = 0.0005  # under a request to a disk or a server, and over an answer from a cache
 
 
 def each[T, R](
@@ -46,4 +50,16 @@ def each[T, R](
             errors.insert(0, error)
     if errors:
         raise errors[0]
+    return results
+
+
+def each_if_slow[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """For work that a cache may answer, where threads would only fight for the interpreter."""
+    results = []
+    for start in range(0, len(items), _BLOCK):
+        started = time.perf_counter()
+        results.append(function(items[start]))
+        rest = items[start + 1 : start + _BLOCK]
+        is_quick = time.perf_counter() - started < _QUICK_SECONDS
+        results += map(function, rest) if is_quick else each(function, rest)
     return results

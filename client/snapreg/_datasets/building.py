@@ -63,7 +63,7 @@ def build(root: Root, recipe: Recipe, claim: Claim, links: LinkedInputs) -> Snap
         if reads is not None:
             recorded.write(root, snapshot, [*reads, *recipe.reads])
         snapshot.inputs[:] = dict.fromkeys([*snapshot.inputs, *recipe.inputs, *links.ids])
-        layout.describe(root, snapshot)
+        layout.describe(root, snapshot)  # its flush of the directory covers `data` too
         if claim._attempt.given_up:  # its task was cancelled while this thread went on
             raise CancelledError
     except (Exception, CancelledError) as error:

@@ -137,9 +137,19 @@ class Getter:
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
         self._further: dict[str, Key] = {}  # for a key whose snapshot read other files
         self.display = progress.Display()
+        self.tally: progress.Tally | None = None  # is told of each build and wait
         self.found: dict[str, Directory] = {}
 
     def get_all(self, recipes: dict[str, Recipe]) -> None:
+        if len(recipes) < 2:
+            return self._get_each(recipes)
+        name = next(iter(recipes.values())).name
+        title = f"{len(recipes):,} datasets" + f" named {name!r}" * bool(name)
+        self.tally = progress.Tally(title, len(recipes), lambda: min(len(self.found), len(recipes)))
+        with self.tally.shown():
+            return self._get_each(recipes)
+
+    def _get_each(self, recipes: dict[str, Recipe]) -> None:
         while True:
             busy = []
             for graph_hash, recipe in recipes.items():
@@ -170,6 +180,8 @@ class Getter:
             if self.offline:
                 if recipe.reuse_only:
                     raise NotFound("the registry cannot be reached")
+                if self.tally:
+                    self.tally.show("building")
                 built = building.build_unregistered(self._registry, self._root, recipe)
                 self._add(graph_hash, built, None)
                 continue
@@ -193,8 +205,10 @@ class Getter:
 
     def _claim(self, graph_hash: str, recipe: Recipe, wait: float) -> Claim:
         def show(holder: Snapshot) -> None:
-            title = f"waiting for {claims.writer_of(holder)} to build {recipe.title}"
-            self.display.show(title, holder.writer.progress)
+            doing = f"waiting for {claims.writer_of(holder)} to build"
+            self.display.show(f"{doing} {recipe.title}", holder.writer.progress)
+            if self.tally:
+                self.tally.show(doing)
 
         request = ClaimSnapshotRequest(
             graph_hash=graph_hash,
@@ -248,7 +262,9 @@ class Getter:
         registry, key = self._registry, claim.snapshot.record.graph_hash
         try:
             _enter(registry, self._root, self.volume)
-            recovered = retirement.recover_key(registry, self._root, key, self.volume)
+            recovered = not claim._attempt.is_first and retirement.recover_key(
+                registry, self._root, key, self.volume
+            )
         except BaseException as error:
             registry._run(claim._attempt.leave(error))
             raise
@@ -260,6 +276,8 @@ class Getter:
         graph_hash = claim.snapshot.record.graph_hash
         links = LinkedInputs(self._registry, self._root, self.volume)
         try:
+            if self.tally:
+                self.tally.show("building")
             built = building.build(self._root, recipe, claim, links)
             try:
                 if building.finalize(self._root, built, claim, self._outage_timeout):

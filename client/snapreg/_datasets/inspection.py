@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from snapreg._common.parallel import each
+from snapreg._common.parallel import each, each_if_slow
 from snapreg._datasets import layout, wholes
 from snapreg._storage.base import UNREADABLE, Root
 from snapreg._storage.cache import cache_directory
@@ -76,9 +76,9 @@ def _inspect_parts(root: Root, whole: Snapshot, condition: Condition, deep: bool
     except Damaged as error:
         condition.problem, condition.altered = str(error), True
         return
-    for path, seen in zip(
-        parts, each(lambda path: inspect(root, parts[path], deep=deep), [*parts]), strict=True
-    ):
+    look = each if deep else each_if_slow
+    conditions = look(lambda path: inspect(root, parts[path], deep=deep), [*parts])
+    for path, seen in zip(parts, conditions, strict=True):
         if not seen.intact:
             problem = seen.problem or "it is not marked complete"
             condition.problem, condition.altered = f"its part {path}: {problem}", seen.altered

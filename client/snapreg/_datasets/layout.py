@@ -105,10 +105,10 @@ def has_mark(root: Root, directory: str, name: str) -> bool:
     return root.exists(f"{directory}/{name}")
 
 
-def add_mark(root: Root, directory: str, name: str) -> bool:
+def add_mark(root: Root, directory: str, name: str, *, durable: bool = True) -> bool:
     """Says whether it is there now. A job may be allowed only to read, and must still go on."""
     try:
-        root.create(f"{directory}/{name}")
+        root.create(f"{directory}/{name}", durable=durable)
     except OSError:
         return False
     return True

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -39,14 +39,22 @@ def reporting_to(reporter: Callable[[Progress], None]) -> Iterator[None]:
         _reporter.set(before)
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """Within it only an outer display is shown, so that many parts make one line."""
-    token = _muted.set(True)
-    try:
-        yield
-    finally:
-        _muted.reset(token)
+class Tally:
+    """One line for many builds."""
+
+    def __init__(self, title: str, total: int, count_done: Callable[[], int]) -> None:
+        self._title, self._total, self._count_done = title, total, count_done
+        self._display = Display(is_outer=True)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Within it the builds show no lines of their own."""
+        with closing(self._display), _muted.set(True):
+            yield
+
+    def show(self, doing: str) -> None:
+        done = Progress(elements=self._count_done(), total_elements=self._total)
+        self._display.show(f"{doing} {self._title}", done)
 
 
 class Display:

@@ -32,9 +32,10 @@ def checked(registry: RegistryClient, root: Root, snapshot: Snapshot) -> Conditi
 
 
 def mark_complete(root: Root, snapshot: Snapshot) -> None:
+    """It needs no flush: if the mark is lost, the next job to reuse the snapshot makes it again."""
     directory = layout.directory_of(snapshot)
     volumes.note_made(root, directory)
-    layout.add_mark(root, directory, layout.COMPLETE)
+    layout.add_mark(root, directory, layout.COMPLETE, durable=False)
 
 
 def _act_on(registry: RegistryClient, root: Root, snapshot: Snapshot, condition: Condition) -> None:

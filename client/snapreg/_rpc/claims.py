@@ -30,7 +30,7 @@ class Attempt:
     """
 
     def __init__(
-        self, session: Session, claim_id: str, snapshot: Snapshot, held: Hold | Pin
+        self, session: Session, claim_id: str, answer: rpc.ClaimSnapshotResponse, held: Hold | Pin
     ) -> None:
         self._session = session
         self._execution = session.execution
@@ -38,8 +38,9 @@ class Attempt:
         self._hold = held if isinstance(held, Hold) else None  # until finalized or given up
         self.pin = held if isinstance(held, Pin) else None
         self.granted = self._hold is not None
-        self.snapshot = snapshot
-        self._own_id = snapshot.id
+        self.snapshot = answer.snapshot
+        self.is_first = answer.is_first
+        self._own_id = answer.snapshot.id
 
     @property
     def inherited(self) -> bool:
@@ -153,13 +154,13 @@ def acquire(
             session.began_claim(claim_id)
             if session.closed:
                 raise Misuse("this client is closed")
-            return Attempt(session, claim_id, response.snapshot, hold)
+            return Attempt(session, claim_id, response, hold)
     except BaseException as error:
         # It may have been granted without our hearing of it.
         execution.give_up(claim_id, f"the job stopped waiting: {type(error).__name__}")
         raise
     if pin:
-        return Attempt(session, claim_id, response.snapshot, pin)
+        return Attempt(session, claim_id, response, pin)
     if response.outcome == rpc.CLAIM_OUTCOME_MISSING:
         raise NotFound(f"no finalized snapshot has the graph hash {key[0]!r}")
     execution.give_up(claim_id, "the job stopped waiting")  # a lost attempt may still be waiting

@@ -97,7 +97,10 @@ class Root(ABC):
 
     @abstractmethod
     def seal(self, path: str, workspace: str, may_stay: LinkPolicy) -> list[File]:
-        """Puts a workspace's files at `path`, on stable storage, and lists them in order."""
+        """Puts a workspace's files at `path`, on stable storage, and lists them in order.
+
+        The name `path` itself is flushed by the next durable `create` beside it.
+        """
 
     @abstractmethod
     def download(self, path: str, destination: str) -> None: ...

@@ -39,7 +39,7 @@ def seal(top: str, group: int | None, may_stay: LinkPolicy) -> list[File]:
             fsync(name)
 
     each(freeze, own)
-    each(fsync, [*directories, os.path.dirname(real_top)])
+    each(fsync, directories)
     return describe(real_top)
 
 

@@ -837,7 +837,12 @@ class ClaimSnapshotResponse(_message.Message):
 
     OUTCOME_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
+    IS_FIRST_FIELD_NUMBER: _builtins.int
     outcome: Global___ClaimOutcome.ValueType
+    is_first: _builtins.bool
+    """With GRANTED: the key has no other snapshot on this volume, in any state, so there is none to
+    recover instead. When it is unset, there may be one.
+    """
     @_builtins.property
     def snapshot(self) -> _resources_pb2.Snapshot: ...
     def __init__(
@@ -845,10 +850,11 @@ class ClaimSnapshotResponse(_message.Message):
         *,
         outcome: Global___ClaimOutcome.ValueType = ...,
         snapshot: _resources_pb2.Snapshot | None = ...,
+        is_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcome", b"outcome", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_first", b"is_first", "outcome", b"outcome", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,12 +22,14 @@ class Decision(NamedTuple):
     snapshot: Snapshot | None = None
     retry_in: float = 0  # with BUSY: seconds until the holder may lose it; 0 to stop waiting
     took_over: bool = False
+    is_first: bool = False
 
 
 def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool = False) -> Decision:
     claimant = leases.require_open(tx, request.execution_id)
     key = (request.graph_hash, request.volume)
-    held = snapshots.claim_of_key(tx, *key)
+    is_first = not snapshots.has_unfinalized(tx, request.graph_hash)
+    held = None if is_first else snapshots.claim_of_key(tx, *key)
     if held and (held.snapshot.writer.execution_id, held.id) == (claimant.id, request.claim_id):
         return Decision(rpc.CLAIM_OUTCOME_GRANTED, held.snapshot)
 
@@ -61,7 +63,8 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
     if held:
         reason = f"{lapse} and run {claimant.run_id} took over"
         states.move(tx, held.snapshot, states.ABANDONED, reason)
-    return Decision(rpc.CLAIM_OUTCOME_GRANTED, _grant(tx, request, claimant), took_over=bool(held))
+    granted = _grant(tx, request, claimant)
+    return Decision(rpc.CLAIM_OUTCOME_GRANTED, granted, took_over=bool(held), is_first=is_first)
 
 
 def _stalled_for(writer: Writer, tx: Transaction) -> float:

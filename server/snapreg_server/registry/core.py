@@ -99,7 +99,9 @@ class Registry:
         if decision.retry_in and request.wait_seconds:
             decision = await self._wait(request, decision)
         self.claims[_OUTCOMES[decision.outcome]] += 1
-        response = rpc.ClaimSnapshotResponse(outcome=decision.outcome, snapshot=decision.snapshot)
+        response = rpc.ClaimSnapshotResponse(
+            outcome=decision.outcome, snapshot=decision.snapshot, is_first=decision.is_first
+        )
         snapshot = response.snapshot
         if decision.took_over:
             self.claims["takeover"] += 1

@@ -70,6 +70,7 @@ _UNFINALIZED = (
     .order_by(_c.created_at.desc())
     .limit(100)
 )
+_ANY_UNFINALIZED = select(_c.created_at).where(NOT_FINALIZED, _OF_HASH).limit(1)
 
 _CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
 _CLAIM_OF_KEY = _CLAIMS.where(_OF_HASH, _ON_VOLUME)
@@ -246,6 +247,11 @@ def finalized_keys(db: Session, graph_hashes: Sequence[str]) -> set[tuple[str, s
 def attempts_since(db: Session, graph_hash: str, volume: str, since: int) -> Sequence[Snapshot]:
     """The latest snapshots of a key, newest first, less the one that is finalized."""
     return _unpack_rows(db.page(_UNFINALIZED, graph_hash=graph_hash, volume=volume, since=since)[0])
+
+
+def has_unfinalized(db: Session, graph_hash: str) -> bool:
+    """On any volume, since the index has none."""
+    return bool(db.one(_ANY_UNFINALIZED, graph_hash=graph_hash))
 
 
 def claim_of_key(db: Session, graph_hash: str, volume: str) -> Claim | None:

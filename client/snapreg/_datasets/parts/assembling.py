@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from snapreg._common import limits
@@ -22,12 +22,11 @@ from snapreg._keys.files import changed
 from snapreg._keys.keys import Key, as_key
 from snapreg._keys.reads import Read
 from snapreg._keys.watching import note_inputs
-from snapreg._rpc import claims
 from snapreg._rpc.client import RegistryClient
 from snapreg._rpc.session import release_all
 from snapreg._storage.base import Root
 from snapreg.errors import Busy, Diverged, InvalidArgument, NotFound, Unavailable
-from snapreg.v1.resources_pb2 import Progress, Snapshot
+from snapreg.v1.resources_pb2 import Snapshot
 
 _LAG = 2 * 10**9  # of a file's time behind the clock, in ns
 _MOST_TASKS = 256  # handed to an executor at a time, since each carries the function
@@ -75,12 +74,13 @@ class Assembly:
         self._reads: dict[tuple[str, str], Read] = {}  # by all the parts' builds
         self._delivered = 0
         self._checked_at = time.time_ns() - _LAG
-        self._line = progress.Display(is_outer=True)
         self._title = f"the parts of {plan.name!r}" if plan.name else "parts"
+        self._tally = progress.Tally(self._title, plan.count, self._parts.__len__)
+        self._getter.tally = self._tally
 
     def get(self) -> Whole:
         if not (whole := self._reuse()):
-            with closing(self._line), progress.muted():
+            with self._tally.shown():
                 self._get_parts()
                 whole = self._join()
         note_inputs(whole.directory.snapshot.id)
@@ -139,8 +139,6 @@ class Assembly:
             if todo:
                 if self._getter.wait_left <= 0:
                     raise busy[todo[0]]
-                holder = busy[todo[0]].holder or Snapshot()
-                self._show(f"waiting for {claims.writer_of(holder)} to build")
                 self._try(todo[0], POLL_SECONDS if len(todo) > 1 else math.inf)
 
     def _build_free(self, todo: deque[int]) -> dict[int, Busy]:
@@ -184,7 +182,7 @@ class Assembly:
         if self._getter.offline:
             self._try(index)
             return None
-        self._show("building")
+        self._tally.show("building")
         expected = str.__str__(recipe.key), getattr(recipe.key, "ingredients", {})
         task = self._plan.portable(index), expected, self._plan.name, index
         return self._executor.submit(remote.work, self._registry, self._root, *task)
@@ -192,14 +190,8 @@ class Assembly:
     def _try(self, index: int, wait: float = 0) -> Busy | None:
         if index in self._parts:
             return None
-        recipe = self._recipe(index)
-
-        def build(directory: str) -> object:
-            self._show("building")
-            return recipe.build(directory)
-
         try:
-            directory = self._getter.get(replace(recipe, build=build), wait)
+            directory = self._getter.get(self._recipe(index), wait)
         except Busy as busy:
             if self._deliver:
                 self._deliver([])
@@ -242,10 +234,6 @@ class Assembly:
     def _check_inputs(self, count: int) -> None:
         Key._join("", self._keys(count)).check_inputs()
 
-    def _show(self, doing: str) -> None:
-        done = Progress(elements=len(self._parts), total_elements=self._plan.count)
-        self._line.show(f"{doing} {self._title}", done)
-
     def _join(self) -> Whole:
         # The parts were keyed at different times. Only now is it sure that they are of one moment.
         self._check_inputs(self._plan.count)
@@ -270,6 +258,7 @@ class Assembly:
             lists_files=False,
             reads=sorted(self._reads.values()),
         )
+        self._getter.tally = None  # listing the parts is no news
         directory = self._getter.get(recipe, math.inf)
         if not directory.snapshot.finalized_at:
             return Whole(directory, parts)
