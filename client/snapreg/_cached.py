@@ -44,6 +44,7 @@ def cached(
     ignore: Ignore = (),
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
+    rebuild: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> _Decorator:
     """Decorates a function that writes files into the directory that is its first argument.
@@ -60,7 +61,7 @@ def cached(
         sources: Files, directories, patterns or URLs that it reads in a way that cannot be seen.
         version: Counts in the key, and stands for any state that cannot be seen.
         ignore: Names of arguments and variables, and paths, that do not decide the data.
-        timeout, on_unavailable, storage_options: As in `Client.materialize`.
+        timeout, on_unavailable, rebuild, storage_options: As in `Client.materialize`.
 
     Raises:
         Unhashable: From a call, if something that the function reaches cannot be seen.
@@ -80,6 +81,7 @@ def cached(
         ignore,
         timeout,
         on_unavailable,
+        rebuild,
         storage_options,
     )
 
@@ -100,6 +102,7 @@ class _Decorator:
     ignore: Ignore
     timeout: float | None
     on_unavailable: OnUnavailable
+    rebuild: bool
     storage_options: StorageOptions
 
     @overload
@@ -129,7 +132,7 @@ class Cached[**P, R]:
             with self._keys(create=True) as keys:
                 key = keys.key(*args, **kwargs)
             build = functools.partial(self._build, registry, args, kwargs)
-            recipe = Recipe(key, build, self._name, options.labels)
+            recipe = Recipe(key, build, self._name, options.labels, rebuild=options.rebuild)
             (found,) = get_all(registry, root, [recipe], options.timeout, options.on_unavailable)
             return _made_local(found)
 

@@ -29,6 +29,7 @@ class Client(RegistryClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        rebuild: bool = False,
         direct: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Directory:
@@ -43,6 +44,8 @@ class Client(RegistryClient):
             timeout: The longest wait for other jobs, in seconds. It does not bound the build.
             on_unavailable: With "compute", a job that cannot reach the registry builds a copy of
                 its own instead of raising `Unavailable`.
+            rebuild: Retire the key's present snapshot, with all that was made from it, and build
+                again. A run does so once, however many of its processes ask, and however often.
             direct: Under a URL, give `build` that URL, for it to write there itself.
             storage_options: For fsspec, if the root is a URL: credentials, an endpoint.
 
@@ -59,7 +62,17 @@ class Client(RegistryClient):
         from snapreg._datasets import materialize  # slow to import, with all that makes keys
 
         return materialize.one(
-            self, key, root, build, name, labels, timeout, on_unavailable, direct, storage_options
+            self,
+            key,
+            root,
+            build,
+            name,
+            labels,
+            timeout,
+            on_unavailable,
+            direct,
+            storage_options,
+            rebuild,
         )
 
     def materialize_many(
@@ -71,6 +84,7 @@ class Client(RegistryClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        rebuild: bool = False,
         direct: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Directory]:
@@ -81,7 +95,7 @@ class Client(RegistryClient):
         Args:
             builds: A build for each key.
             root, name, labels, timeout: As in `materialize`.
-            on_unavailable, direct, storage_options: As in `materialize`.
+            on_unavailable, rebuild, direct, storage_options: As in `materialize`.
 
         Returns:
             The directories by key, in the order of `builds`.
@@ -89,7 +103,16 @@ class Client(RegistryClient):
         from snapreg._datasets import materialize
 
         return materialize.many(
-            self, builds, root, name, labels, timeout, on_unavailable, direct, storage_options
+            self,
+            builds,
+            root,
+            name,
+            labels,
+            timeout,
+            on_unavailable,
+            direct,
+            storage_options,
+            rebuild,
         )
 
     def invalidate(self, snapshot_id: str, reason: str = "") -> Snapshot:

@@ -369,6 +369,7 @@ class Client(BaseClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        rebuild: bool = False,
         direct: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Directory:
@@ -385,6 +386,7 @@ class Client(BaseClient):
                 on_unavailable,
                 direct,
                 storage_options,
+                rebuild,
             )
         )
 
@@ -397,13 +399,23 @@ class Client(BaseClient):
         labels: Mapping[str, str] | None = None,
         timeout: float | None = None,
         on_unavailable: OnUnavailable = "raise",
+        rebuild: bool = False,
         direct: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Directory]:
         """As `snapreg.Client.materialize_many`."""
         return await self._bridged(
             lambda client: materialize.many(
-                client, builds, root, name, labels, timeout, on_unavailable, direct, storage_options
+                client,
+                builds,
+                root,
+                name,
+                labels,
+                timeout,
+                on_unavailable,
+                direct,
+                storage_options,
+                rebuild,
             )
         )
 

@@ -207,3 +207,14 @@ def test_a_job_may_exit_while_its_stream_is_being_built(server, registry, job, t
     """
     assert job(code, tmp_path / "root", SNAPREG_ADDRESS=server.address).finish() == ["0"]
     assert not list(registry.list_snapshots(state="writing"))
+
+
+@pytest.mark.parametrize("make", [lines, lambda: lines().shuffle(9, seed=1), lambda: [lines()]])
+def test_a_run_rebuilds_once(snapshot, server, registry, make):
+    old = values(snapshot(make()))
+    before = {s.id for s in registry.list_snapshots()}
+    for _ in range(2):
+        rank = server.client(run_id="run")
+        assert values(snapshot(make(), registry=rank, rebuild=True)) == old
+    assert {s.id for s in registry.list_snapshots(state=snapreg.INVALID)} == before
+    assert len(list(registry.list_snapshots(state=snapreg.FINALIZED))) == len(before)

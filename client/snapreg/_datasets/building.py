@@ -42,6 +42,7 @@ class Recipe:
     direct: bool = False  # under a URL, `build` gets the URL itself
     lists_files: bool = True  # its reader might, and so must not be shown files added later
     reuse_only: bool = False
+    rebuild: bool = False  # retire what was built before this run asked
     reads: Sequence[Read] = ()  # what others read to make its data, as a whole's parts did
 
     @property

@@ -13,6 +13,7 @@ from snapreg._datasets import (
     moves,
     presence,
     progress,
+    rebuilding,
     recorded,
     retirement,
     reuse,
@@ -136,6 +137,7 @@ class Getter:
         self._taken_over: set[str] = set()
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
         self._further: dict[str, Key] = {}  # for a key whose snapshot read other files
+        self._rebuild = rebuilding.Rebuild(registry, root)
         self.display = progress.Display()
         self.tally: progress.Tally | None = None  # is told of each build and wait
         self.found: dict[str, Directory] = {}
@@ -220,6 +222,8 @@ class Getter:
             waiting_since=self._waiting_since.get(graph_hash, 0),
             reuse_only=recipe.reuse_only,
         )
+        if recipe.rebuild:
+            request.labels[rebuilding.LABEL] = self._registry.run_id
         registry, started = self._registry, time.monotonic()
         outage_timeout = min(
             self._outage_timeout, self.wait_left + self._registry._session.settings.timeout
@@ -245,6 +249,10 @@ class Getter:
             return
         if key := recorded.further_key(self._root, as_key(recipe.key), snapshot):
             self._further[snapshot.record.graph_hash] = key
+            if pin:
+                pin.release()
+            return
+        if recipe.rebuild and self._rebuild.retire_if_old(snapshot):
             if pin:
                 pin.release()
             return

@@ -22,8 +22,9 @@ def one(
     on_unavailable: OnUnavailable,
     direct: bool,
     storage_options: StorageOptions,
+    rebuild: bool,
 ) -> Directory:
-    recipe = Recipe(key, build, name, labels or {}, direct=direct)
+    recipe = Recipe(key, build, name, labels or {}, direct=direct, rebuild=rebuild)
     return get_all(registry, open_root(root, storage_options), [recipe], timeout, on_unavailable)[0]
 
 
@@ -37,9 +38,10 @@ def many(
     on_unavailable: OnUnavailable,
     direct: bool,
     storage_options: StorageOptions,
+    rebuild: bool,
 ) -> dict[str, Directory]:
     recipes = [
-        Recipe(key, build, name, with_part_label(labels, index), direct=direct)
+        Recipe(key, build, name, with_part_label(labels, index), direct=direct, rebuild=rebuild)
         for index, (key, build) in enumerate(builds.items())
     ]
     directories = get_all(

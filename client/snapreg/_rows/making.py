@@ -33,6 +33,7 @@ def rows[T](
     ignore: Ignore = (),
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
+    rebuild: bool = False,
     storage_options: StorageOptions = None,
 ) -> Rows:
     """Gets the rows that `function` yields for each input, in order.
@@ -49,7 +50,7 @@ def rows[T](
         executor: Builds this job's parts. Its workers must reach the registry, root and inputs.
         registry: By default, the process-wide client.
         name, labels, sources, version, ignore: As in `cached`.
-        timeout, on_unavailable, storage_options: As in `Client.materialize`.
+        timeout, on_unavailable, rebuild, storage_options: As in `Client.materialize`.
 
     Returns:
         The rows, pinned.
@@ -75,7 +76,7 @@ def rows[T](
         return values[spans[index].start : spans[index].stop]
 
     memo = shared_memo(place, create=True)
-    call = recipes.Call(function, reusable(sources), version, reusable(ignore), memo)
+    call = recipes.Call(function, reusable(sources), version, reusable(ignore), memo, rebuild)
     made = recipes.Recipes(call, recheck=stream)
     send = recipes.portable(call) if executor else None
     plan = parts.Plan(

@@ -25,13 +25,14 @@ from snapreg.v1.resources_pb2 import Snapshot
 
 @dataclass(frozen=True)
 class Call:
-    """A function, and what else its key is made from."""
+    """A function, what else its key is made from, and whether to build it again."""
 
     function: Callable[[Any], Any]
     sources: Sources
     version: object
     ignore: Ignore
     memo: str | None
+    rebuild: bool
 
     def keys(self) -> CallKeys:
         return CallKeys(
@@ -52,7 +53,12 @@ class Recipes:
     def of(self, inputs: Sequence[Any]) -> Recipe:
         key = self._keys.of_each(inputs, FORMAT)
         describe = functools.partial(self._describe, inputs, key)
-        return Recipe(key, functools.partial(self._write, inputs), describe=describe)
+        return Recipe(
+            key,
+            functools.partial(self._write, inputs),
+            describe=describe,
+            rebuild=self._call.rebuild,
+        )
 
     def _write(self, inputs: Sequence[Any], directory: str) -> int:
         with closing(Writer(directory)) as writer:

@@ -25,6 +25,8 @@ GivenUp = rpc.HeartbeatRequest.GivenUp
 
 log = logging.getLogger("snapreg")
 
+IMPORTED_AT = time.monotonic()  # stands for the start of the process
+
 _PROGRESS_SECONDS = 1.0
 # Tidying up must not hang on a dead server. If it fails, the lease runs out instead.
 _CLEANUP_TIMEOUT = 2.0

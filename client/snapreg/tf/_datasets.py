@@ -46,6 +46,7 @@ def snapshot(
     stream: bool = False,
     timeout: float | None = None,
     on_unavailable: OnUnavailable = "raise",
+    rebuild: bool = False,
     storage_options: StorageOptions = None,
 ) -> tf.data.Dataset:
     """The dataset's elements, read from files under `root` that only one job has to write.
@@ -54,8 +55,8 @@ def snapshot(
     changes nothing; a list of datasets gives the parts by hand. With `stream`, the call does not
     wait for the build, and reading follows the parts as they are finished.
 
-    `sources`, `version` and `ignore` are as in `graph_hash`, `timeout`, `on_unavailable` and
-    `storage_options` as in `Client.materialize`. `compression` is None or "gzip".
+    `sources`, `version` and `ignore` are as in `graph_hash`, `timeout`, `on_unavailable`, `rebuild`
+    and `storage_options` as in `Client.materialize`. `compression` is None or "gzip".
     """
     if not tf.executing_eagerly():
         raise Misuse("snapshot() writes files at once, so call it outside tf.function")
@@ -82,7 +83,7 @@ def snapshot(
     by_file = all(sharding.splits_by_file(each.graph) for each in pipelines)
     original = sharding.Original(datasets[0].options(), by_file, request.snapshots)
 
-    recipes = Recipes(name, labels or {}, compression)
+    recipes = Recipes(name, labels or {}, compression, rebuild)
     found = request.listed(recipes, pipelines) if by_hand else request.whole(recipes, pipelines[0])
     spec = datasets[0].element_spec
     if stream:

@@ -59,6 +59,7 @@ class Recipes:
     name: str
     labels: Mapping[str, str]
     compression: str | None
+    rebuild: bool
 
     def undivided(self, pipeline: HashedPipeline) -> Recipe:
         return self._recipe(pipeline, pipeline.key, pipeline.first_pass)
@@ -118,7 +119,9 @@ class Recipes:
             found.format, found.content_digest = blocks.FORMAT, written.digest
             return found
 
-        return Recipe(key, build, self.name, self.labels, describe, lists_files=False)
+        return Recipe(
+            key, build, self.name, self.labels, describe, lists_files=False, rebuild=self.rebuild
+        )
 
     def _describe(self, pipeline: HashedPipeline, count: int) -> Snapshot:
         found = Snapshot()

@@ -98,6 +98,9 @@ class Assembly:
     def _keys(self, count: int) -> list[Key]:
         return [as_key(self._recipe(index).key) for index in range(count)]
 
+    def _is_rebuild(self) -> bool:
+        return any(recipe.rebuild for recipe in self._recipes.values())
+
     def _reuse(self) -> Whole | None:
         """The whole's key takes reading every input, so first see that the last part exists."""
         if self._plan.count:
@@ -108,8 +111,9 @@ class Assembly:
             except Unavailable as error:
                 self._getter.go_offline(error)
                 return None
+        recipe = Recipe(self._key_of_whole(), id, reuse_only=True, rebuild=self._is_rebuild())
         try:
-            directory = self._getter.get(Recipe(self._key_of_whole(), id, reuse_only=True), 0)
+            directory = self._getter.get(recipe, 0)
         except NotFound:
             return None
         return Whole(directory, parts_of(directory))
@@ -256,6 +260,7 @@ class Assembly:
             describe,
             inputs=[s.id for s in snapshots if s.id],
             lists_files=False,
+            rebuild=self._is_rebuild(),
             reads=sorted(self._reads.values()),
         )
         self._getter.tally = None  # listing the parts is no news
