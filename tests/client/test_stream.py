@@ -1,14 +1,18 @@
 """Calls on the Exchange stream, and the leases that it keeps."""
 
+import asyncio
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
 
 import snapreg
+import snapreg.aio
 from snapreg._datasets import getting
+from snapreg._rpc import aio_transport
 from snapreg_server.rpc.service import Service
 from snapreg_server.testing import Server
 from tests.faults.proxy import Proxy
@@ -79,6 +83,36 @@ def test_a_late_answer_goes_to_no_other_call(tmp_path, kind):
         assert [client.lookup("second"), client.lookup("first")] == [second, first]
 
 
+def test_an_answer_that_waited_for_a_blocked_loop_is_not_late(server):
+    async def main():
+        async with snapreg.aio.Client(server.address, timeout=1) as client:
+            snapshot = server.client().register(done("h"))
+            lookup = asyncio.create_task(client.lookup("h"))
+            await asyncio.sleep(0)
+            time.sleep(1.2)
+            assert await lookup == snapshot
+
+    asyncio.run(main())
+
+
+def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, monkeypatch):
+    def expire_and_cancel(self):
+        expire(self)
+        waiting.cancel()
+
+    async def main():
+        nonlocal waiting
+        async with snapreg.aio.Client(server.address, timeout=0.2) as client:
+            waiting = asyncio.create_task(client.lookup("h"))
+            await asyncio.wait([waiting])
+
+    waiting, expire = None, aio_transport._Exchange._expire
+    monkeypatch.setattr(aio_transport._Exchange, "_expire", expire_and_cancel)
+    monkeypatch.setattr(server.running.registry, "lookup", lambda request: asyncio.sleep(60))
+    asyncio.run(main())
+    assert waiting.cancelled()
+
+
 @pytest.mark.parametrize("grpc_first", [False, True])
 def test_forks_beside_a_stream_are_quiet_and_safe(server, job, capfd, monkeypatch, grpc_first):
     code = f"""
@@ -109,7 +143,9 @@ HOLDS_THE_LOCK = """
 
     def build():
         print(os.getpid()), input()
-        ctypes.PyDLL(None).sleep(10)  # unlike CDLL, it keeps the interpreter's lock
+        # Between two calls a heartbeat gets one step further, and so it runs out of time.
+        for seconds in [1] * 16 if key == "in turns" else [10]:
+            ctypes.PyDLL(None).sleep(seconds)  # unlike CDLL, it keeps the interpreter's lock
 
     async def awaited():
         async with snapreg.aio.Client(address, lease_ttl=2) as client, client.claim(key) as claim:
@@ -118,7 +154,7 @@ HOLDS_THE_LOCK = """
 
     if key == "asyncio":
         asyncio.run(awaited())
-    elif key == "blocking" or os.fork() == 0:
+    elif key != "forked" or os.fork() == 0:
         with snapreg.Client(address, lease_ttl=2) as client, client.claim(key) as claim:
             build()
             claim.finalize()
@@ -128,12 +164,13 @@ HOLDS_THE_LOCK = """
 
 
 def test_a_build_that_holds_the_interpreters_lock_for_five_leases_keeps_its_claim(server, job):
-    writers = {k: job(HOLDS_THE_LOCK, server.address, k) for k in ("blocking", "asyncio", "forked")}
+    kinds = ("blocking", "asyncio", "forked", "in turns")
+    writers = {kind: job(HOLDS_THE_LOCK, server.address, kind) for kind in kinds}
     assert all(writer.hear() for writer in writers.values())
     waits = [waiter(server.client(), key) for key in writers]
     for writer in writers.values():
         writer.say()
-    assert [wait.result(60).granted for wait in waits] == [False] * 3
+    assert [wait.result(60).granted for wait in waits] == [False] * len(kinds)
 
 
 def test_only_a_job_with_a_claim_keeps_an_unused_stream(server, registry, job):

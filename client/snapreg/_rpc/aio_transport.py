@@ -75,6 +75,7 @@ class _Exchange:
         self._call: Any = None
         self._sent = 0
         self._late = False
+        self._timer: asyncio.TimerHandle
         forks.never_freed_in_a_child(self)
 
     async def call(self, step: Call) -> Any:
@@ -87,7 +88,9 @@ class _Exchange:
             call = self._call = method(metadata=self._channels.metadata)
             self._sent, self._late = len(request), False
         self.in_use = True
-        timer = asyncio.get_running_loop().call_later(step.timeout, self._expire)
+        self._timer = asyncio.get_running_loop().call_later(step.timeout, self._check)
+        task: Any = asyncio.current_task()
+        cancellations = task.cancelling()
         try:
             # A write fails only if the stream has ended, and the read then says why.
             with suppress(asyncio.InvalidStateError, grpc.RpcError):
@@ -95,17 +98,22 @@ class _Exchange:
             answer = await call.read()
         except BaseException as error:
             call.cancel()
-            if self._late:
+            if self._late and task.cancelling() == cancellations:
                 raise Unreachable(exchange.TOO_LATE) from None
             if isinstance(error, grpc.RpcError):
                 raise translated(error) from None
             raise
         finally:
-            timer.cancel()
+            self._timer.cancel()
             self.in_use = False
         if answer is grpc.aio.EOF:
             raise Unreachable("the stream ended")
         return exchange.unwrapped(step, answer)
+
+    def _check(self) -> None:
+        loop = asyncio.get_running_loop()
+        more = exchange.grace(loop.time() - self._timer.when())
+        self._timer = loop.call_later(more, self._expire)
 
     def _expire(self) -> None:
         self._late = True

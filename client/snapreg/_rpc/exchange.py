@@ -2,7 +2,7 @@
 
 A transport keeps one for each replica. It takes one call at a time, and any call that finds it
 busy goes as a unary call, so a claim that waits holds up nothing. A call that is cancelled or runs
-out of time takes its stream with it, and the next call opens another.
+out of time takes its stream with it, and another is opened.
 
 The open stream also shows the server that this process runs, while Python cannot send heartbeats.
 That matters only to a job that holds a claim, so any other lets an unused stream go.
@@ -14,6 +14,7 @@ import queue
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -39,6 +40,14 @@ TOO_LATE = "Deadline Exceeded"  # gRPC's words, for a unary call
 
 def suits(step: Call) -> bool:
     return len(step.request) <= REQUEST_BYTES
+
+
+def grace(overdue: float) -> float:
+    """How much longer to wait for an answer, given how late the deadline's timer ran.
+
+    A late timer shows that this process was busy, so the answer may only be waiting to be read.
+    """
+    return 1.0 if overdue > 0.1 else 0.0
 
 
 def wrapped(step: Call) -> bytes:
@@ -93,18 +102,24 @@ class Exchange:
             stream.cancel()
 
     def _open(self) -> _Stream:
-        self.close()
-        method = self._channels.method(self._address, "Exchange")
-        self._stream = _Stream(method, self._channels.metadata)
+        """Ends the old stream last. A build may take the interpreter's lock between any steps."""
+        old = self._stream
+        try:
+            method = self._channels.method(self._address, "Exchange")
+            new = self._stream = _Stream(method, self._channels.metadata, self._open)
+        finally:
+            if old:
+                old.cancel()
         _opened[id(self)] = self
-        return self._stream
+        return new
 
 
 class _Stream:
-    """gRPC has no deadline for one read, so a timer cancels the stream if an answer is late."""
+    """gRPC has no deadline for one read, so a timer replaces the stream if an answer is late."""
 
-    def __init__(self, method: Any, metadata: Any) -> None:
+    def __init__(self, method: Any, metadata: Any, replace: Callable[[], object]) -> None:
         self.sent = 0
+        self._replace = weakref.WeakMethod(replace)
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._call = method(iter(self._requests.get, None), None, metadata)
         # However it ends, even by being freed, gRPC's thread must stop waiting for requests.
@@ -115,7 +130,7 @@ class _Stream:
         self._lock = threading.Lock()
         self._deadline = math.inf  # of the call in progress
         self._check_at = math.inf  # one timer serves many calls
-        self._late = False
+        self._late = self._had_grace = False
         forks.never_freed_in_a_child(self)
 
     @property
@@ -128,7 +143,7 @@ class _Stream:
     def ask(self, request: bytes, timeout: float) -> registry_pb2.ExchangeResponse:
         self.sent += len(request)
         with self._lock:
-            self._deadline = time.monotonic() + timeout
+            self._deadline, self._had_grace = time.monotonic() + timeout, False
             self._set_timer()
         self._requests.put(request)
         try:
@@ -137,8 +152,9 @@ class _Stream:
             raise (Unreachable(TOO_LATE) if self._late else translated(error)) from None
         except StopIteration:
             raise Unreachable("the stream ended") from None
-        with self._lock:
-            self._deadline = math.inf
+        finally:
+            with self._lock:
+                self._deadline = math.inf
         return answer
 
     def _set_timer(self) -> None:
@@ -152,9 +168,14 @@ class _Stream:
         if (stream := reference()) is None:
             return
         with stream._lock:
+            now = time.monotonic()
+            if stream._deadline <= due and not stream._had_grace and (more := grace(now - due)):
+                stream._deadline, stream._had_grace = now + more, True
             if stream._deadline <= due:
                 stream._late = True
-                stream.cancel()
+                if not stream.ended and (replace := stream._replace()):
+                    with suppress(errors.Misuse, ValueError):  # its client was closed meanwhile
+                        replace()
             elif stream._check_at == due:
                 stream._check_at = math.inf
                 stream._set_timer()

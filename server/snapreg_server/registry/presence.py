@@ -23,6 +23,7 @@ from snapreg_server.store.transaction import Transaction
 # A proxy answers pings itself, so an open stream counts for only this many leases of silence.
 SILENT_LEASES = 20
 _LONGEST_SLEEP = 60
+_LONGEST_GAP = 5
 
 
 @dataclass(slots=True)
@@ -75,7 +76,7 @@ class Presence:
             if not just_renewed and heard.at == first_heard:  # the lease may be part gone
                 heard.at -= lease - max(0, left)
             renewed = heard.at
-            while heard.process in self._streams:
+            while await self._is_present(heard, lease):
                 now = time.monotonic()
                 if now - heard.at > SILENT_LEASES * lease:
                     break
@@ -90,6 +91,12 @@ class Presence:
             pass
         finally:
             del self._heard[execution_id]
+
+    async def _is_present(self, heard: _Heard, lease: float) -> bool:
+        """Looks twice, since a process has no stream for a moment as it forks or replaces one."""
+        if heard.process not in self._streams:
+            await asyncio.sleep(min(lease / 4, _LONGEST_GAP))
+        return heard.process in self._streams
 
 
 def _lease_and_left(execution_id: str, db: Session) -> tuple[float, float]:
