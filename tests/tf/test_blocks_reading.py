@@ -88,13 +88,13 @@ def damaged_versions(content, sibling, stranger):
     }
 
 
-def assert_raises_after_only_right_data(dataset, what):
+def assert_raises_after_only_right_data(dataset, name, what):
+    """The error names the file and the remedy."""
     seen = []
-    with pytest.raises(tf.errors.OpError) as raised:
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"verify ROOT --deep.*{name}"):
         for batch in dataset.batch(512):
             seen += batch.numpy().tolist()
         pytest.fail(f"{what}: no error")
-    assert not isinstance(raised.value, tf.errors.OutOfRangeError), what
     assert seen == NUMBERS[: len(seen)], what
 
 
@@ -109,15 +109,7 @@ def test_damage_after_opening_raises(store, name):
     )
     for what, content in versions.items():
         put(location, content)
-        assert_raises_after_only_right_data(dataset, what)
-
-
-def test_the_error_for_a_wrong_block_names_the_file_and_the_remedy(store):
-    directory = store(Dataset.range(COUNT))
-    location = f"{directory}/00001.tfrecord"
-    put(location, get(f"{directory}/00000.tfrecord"))
-    with pytest.raises(tf.errors.OpError, match=r"verify ROOT --deep.*00001\.tfrecord"):
-        flat(read_blocks([directory]).batch(512))
+        assert_raises_after_only_right_data(dataset, name, what)
 
 
 def test_tuning_after_a_snapshot_does_not_change_the_hash(tmp_path):
@@ -135,12 +127,12 @@ def test_damage_to_a_compressed_file_raises(store):
     content = get(location)
     for what, version in {"empty": b"", "cut": content[:-200], "flip": flip(content, 500)}.items():
         put(location, version)
-        assert_raises_after_only_right_data(dataset, what)
+        assert_raises_after_only_right_data(dataset, "00002.tfrecord", what)
 
 
 def test_truncation_of_the_open_file_raises(tmp_path):
-    blocks.write(Dataset.range(512 * 400), str(tmp_path))
-    batches = iter(read_blocks([str(tmp_path)]).batch(512))
+    blocks.write(Dataset.range(1000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
+    batches = iter(read_blocks([str(tmp_path)]).batch(8))
     next(batches)
     path = tmp_path / "00000.tfrecord"
     with path.open("r+b") as file:

@@ -51,19 +51,18 @@ def test_an_iterator_checkpoint_names_the_same_stages_as_ever(tmp_path):
 
     If this fails on purpose, record the new names and give the upgrade step in the changelog.
     """
-    # Enough blocks that reading ahead cannot reach the end of the first extent.
-    blocks.write(Dataset.range(512 * 20), str(tmp_path))
+    # Enough that reading ahead cannot reach the last extent.
+    blocks.write(Dataset.range(1000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
     options = tf.data.Options()
     options.autotune.enabled = False  # TensorFlow's own stages stay out of the names
     options.experimental_optimization.apply_default_optimizations = False
     resumed(lambda: read_blocks([str(tmp_path)]).with_options(options), 1, tmp_path / "saved")
 
     state = (tmp_path / "saved.data-00000-of-00001").read_text("latin-1")
-    names = re.findall(r"Iterator::Root((?:::\w+(?:\[\d+\])?)+::(?:Range|TFRecordV2))", state)
+    names = re.findall(r"Iterator::Root((?:::\w+(?:\[\d+\])?)+::(?:Range|TensorSlice))", state)
     assert {re.sub(r"\[\d+\]", "", name) for name in names} == {
         "::AssertCardinality::Unbatch::Prefetch::FlatMap::BatchV2::FiniteTake::Map::Range",
-        "::AssertCardinality::Unbatch::Prefetch::FlatMap::Map::Prefetch::FlatMap::Zip::BatchV2"
-        "::Concatenate::FiniteTake::TFRecordV2",
+        "::AssertCardinality::Unbatch::Prefetch::FlatMap::Map::Unbatch::Prefetch::Map::TensorSlice",
     }
 
 

@@ -87,13 +87,28 @@ def unbatch(dataset: Any) -> Any:
     return unbatch_op._UnbatchDataset(dataset)
 
 
-def nested(function: Callable[..., Any], *tensors: Any) -> Any:
-    """The dataset `function(*tensors)`, made where tf.distribute does not look for readers."""
-    traced, spec = _trace(tuple(tf.TensorSpec(t.shape, t.dtype) for t in tensors), function)
+def only_element(function: Callable[..., Any], *tensors: Any) -> tuple[Any, ...]:
+    """The one element of the dataset `function(*tensors)`, which must depend on nothing else.
+
+    Neither iterator checkpoints nor tf.distribute see that dataset's stages.
+    """
+    specs = tuple(tf.TensorSpec(t.shape, t.dtype) for t in tensors)
+    traced, spec = _trace(specs, _only_element, function)
     # Unlike a plain call, a branch does not go through the graph optimizer.
     branches = {"then_branch": traced, "else_branch": traced}
-    (variant,) = tf.raw_ops.If(cond=True, input=tensors, Tout=[tf.variant], **branches)
-    return tf.data.experimental.from_variant(variant, spec.element_spec)
+    dtypes = structure.get_flat_tensor_types(spec)
+    return tuple(tf.raw_ops.StatelessIf(cond=True, input=tensors, Tout=dtypes, **branches))
+
+
+def _only_element(function: Callable[..., Any], *tensors: Any) -> Any:
+    """`get_single_element` counts as state, which checkpoints refuse. Indexing a cache does not."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    dataset = function(*tensors).apply(tf.data.experimental.assert_cardinality(1))
+    variant = dataset.with_options(options)._variant_tensor
+    cached = tf.raw_ops.CacheDataset(input_dataset=variant, filename="", **dataset._flat_structure)
+    return tuple(tf.raw_ops.GetElementAtIndex(dataset=cached, index=0, **dataset._flat_structure))
 
 
 @lru_cache(maxsize=64)  # every part of a dataset needs the same functions

@@ -11,8 +11,8 @@ from snapreg.tf._blocks.packing import MAX_ROWS
 WHOLE_FILE = -1
 
 # A worker reads less than two extents beyond its share, so a small dataset gets small ones.
-_LEAST_EXTENTS = 64
-_LEAST_BYTES = 64 << 10
+_LEAST_EXTENTS = 32
+_LEAST_BYTES = 1 << 20
 _MOST_BYTES = 8 << 20
 
 

@@ -73,31 +73,29 @@ def share(spec: Any, remote: bool, ahead: int, position: Any, starts: Any, *fiel
         mine = private.map_inline(mine, records.start_download).prefetch(ahead)
     width = 1 + len(columns_of(spec))
     bounds = tf.maximum(begin - starts, 0), tf.maximum(end - starts, 0)
-    blocks = private.flat_map(mine, _blocks, remote, width, captured=bounds)
-    return private.map_inline(blocks.prefetch(2), _parse, spec)
+    fetched = private.map_inline(mine, _blocks, remote, width, captured=bounds)
+    return private.map_inline(private.unbatch(fetched.prefetch(1)), _parse, spec)
 
 
-def _blocks(remote: bool, width: int, *tensors: Any) -> Any:
+def _blocks(remote: bool, width: int, *tensors: Any) -> tuple[Any, ...]:
     """For each block: its file, how its header starts, the wanted rows, its records."""
     *fields, begins, ends = tensors
     extent = Extent(*fields)
     each = tf.range(extent.blocks)
-    expected = (
+    found = (records.remote if remote else records.local)(extent, extent.blocks * width)
+    return (
         tf.fill([extent.blocks], extent.location),
         tf.strings.join([extent.stamp, tf.as_string(extent.block_in_file + each)], " "),
         tf.gather(begins, extent.block_in_dataset + each),
         tf.gather(ends, extent.block_in_dataset + each),
+        tf.reshape(found, [-1, width]),
     )
-    found = (records.remote if remote else records.local)(extent).take(extent.blocks * width)
-    # A file that ends early runs into blank records, which fail their check.
-    blanks = tf.data.Dataset.from_tensors(("",)).repeat()
-    whole = found.concatenate(blanks).batch(width, drop_remainder=True)
-    return tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices(expected), whole)
 
 
-def _parse(spec: Any, expected: Any, block: Any) -> tuple[Any, ...]:
-    location, stamp, begin, end = expected
-    header, *columns = tf.unstack(block[0])
+def _parse(
+    spec: Any, location: Any, stamp: Any, begin: Any, end: Any, block: Any
+) -> tuple[Any, ...]:
+    header, *columns = tf.unstack(block)
     whole = tf.raw_ops.Assert(
         condition=tf.equal(header, tf.strings.join([stamp, tf.as_string(checksum(columns))], " ")),
         data=[

@@ -1,7 +1,6 @@
-"""An extent's records as a dataset, from a local file or through fsspec.
+"""An extent's records, from a local file or through fsspec.
 
-Both use only stages that every kind of iterator checkpoint can save and restore. That rules out
-generators, `ignore_errors`, `get_single_element` and parallel interleaving.
+A record that cannot be read is blank, and so fails the reader's check, which names the file.
 """
 
 import errno
@@ -32,14 +31,17 @@ _downloads: dict[tuple[Any, ...], Future[list[bytes]]] = {}
 _downloads_lock = threading.Lock()
 
 
-def local(extent: Extent) -> Any:
-    """It may go on beyond the extent."""
-    # Nested, or tf.distribute would split the reader here and not at `sharding.worker_position`.
-    return private.nested(_open, extent.location, extent.compression, extent.offset)
+def local(extent: Extent, count: Any) -> Any:
+    """A vector of `count` records."""
+    # Apart, since symbolic checkpoints refuse `ignore_errors`, and tf.distribute would split the
+    # reader at this file and not at `sharding.worker_position`.
+    place = extent.location, extent.compression, extent.offset
+    return private.only_element(_read, *place, count)[1]
 
 
-def remote(extent: Extent) -> Any:
-    return private.unbatch(private.map_inline(tf.data.Dataset.from_tensors(extent[:]), _wait_for))
+def remote(extent: Extent, count: Any) -> Any:
+    (found,) = private.poll_python(_poll, [count, *_request(extent)], [tf.string])
+    return found
 
 
 def start_download(*fields: Any) -> tuple[Any, ...]:
@@ -49,14 +51,18 @@ def start_download(*fields: Any) -> tuple[Any, ...]:
         return tuple(map(tf.identity, fields))
 
 
-def _open(location: Any, compression: Any, offset: Any) -> Any:
+def _read(location: Any, compression: Any, offset: Any, count: Any) -> Any:
     variant = tf.raw_ops.TFRecordDatasetV2(
         filenames=location,
         compression_type=compression,
         buffer_size=0,  # records are large, so a buffer would only add a copy
         byte_offsets=offset,
     )
-    return tf.data.experimental.from_variant(variant, (tf.TensorSpec([], tf.string),))
+    found = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+    # Unlike `take`, this counts failures too. A missing file would be tried for ever.
+    tries = tf.data.Dataset.zip(tf.data.Dataset.range(count), found).ignore_errors(log_warning=True)
+    blanks = tf.data.Dataset.from_tensors((count, "")).repeat()
+    return tries.concatenate(blanks).batch(count).take(1)
 
 
 def _request(fields: tuple[Any, ...]) -> list[Any]:
@@ -64,16 +70,12 @@ def _request(fields: tuple[Any, ...]) -> list[Any]:
     return [extent.location, extent.compression, extent.offset, extent.size]
 
 
-def _wait_for(*fields: Any) -> tuple[Any, ...]:
-    return private.poll_python(_poll, _request(fields), [tf.string])
-
-
 def _start(*arguments: Any) -> bool:
     _find_or_start(_plain(arguments))
     return True
 
 
-def _poll(*arguments: Any) -> Any:
+def _poll(count: Any, *arguments: Any) -> Any:
     """The records, or none if they are still on their way."""
     request = _plain(arguments)
     download = _find_or_start(request)
@@ -81,7 +83,7 @@ def _poll(*arguments: Any) -> Any:
         return np.array([], object)
     with _downloads_lock:
         _downloads.pop(request, None)
-    return np.array(download.result(), object)
+    return np.array((download.result() + [b""] * int(count))[: int(count)], object)
 
 
 def _plain(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -102,7 +104,7 @@ def _find_or_start(request: tuple[Any, ...]) -> Future[list[bytes]]:
 
 
 def _download(location: bytes, compression: bytes, offset: int, size: int) -> list[bytes]:
-    """The records that can be read, or one blank. Blocks have checksums, so CRCs are skipped."""
+    """The records that can be read. Blocks have checksums, so CRCs are skipped."""
     uri, _, name = location.decode().rpartition("/")
     try:
         end = None if size == WHOLE_FILE else offset + size
@@ -120,4 +122,4 @@ def _download(location: bytes, compression: bytes, offset: int, size: int) -> li
         at += _RECORD_START.size
         records.append(data[at : at + length])
         at += length + _RECORD_END_BYTES
-    return records or [b""]
+    return records
