@@ -8,6 +8,7 @@ import timeit
 from collections import defaultdict, deque
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +17,7 @@ import snapreg
 import snapreg.tf
 from benchmarks.measuring import duration, row, table
 from snapreg.tf import _private as private
+from snapreg.tf import _recipes as recipes
 from tests.support.processes import Job, ServerProcess
 
 ROUNDS = 5
@@ -145,16 +147,16 @@ def cold_start(directory, address):
 
 
 def many_parts(directory, registry, count=1000):
-    table(f"A pipeline of {count:,} files, and so parts", "Work", "Time")
+    table(f"A pipeline of {count:,} small files", "Parts", "Write", "Reuse")
     (directory / "lines").mkdir()
     paths = [directory / "lines" / str(n) for n in range(count)]
     for path in paths:
         path.write_text(f"{path.name}\n" * 10)
     lines = tf.data.TextLineDataset(list(map(str, paths)))
-    for work in ("Write", "Reuse"):
-        started = time.perf_counter()
-        snapreg.tf.snapshot(lines, directory / "parts", registry=registry)
-        row(work, duration(time.perf_counter() - started))
+    for way, size in (("As snapreg chooses", recipes._BYTES_IN_A_PART), ("One for each file", 1)):
+        store = partial(snapreg.tf.snapshot, lines, directory / way, registry=registry)
+        with mock.patch.object(recipes, "_BYTES_IN_A_PART", size):
+            row(way, *map(duration, timeit.repeat(store, number=1, repeat=2)))
 
 
 def against_memory(directory, registry):

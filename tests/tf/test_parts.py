@@ -1,6 +1,7 @@
 """A pipeline is divided by itself where that changes nothing, and can be read while it is built."""
 
 import logging
+import os
 import threading
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 import snapreg.tf
+from snapreg.tf import _recipes as recipes
 from snapreg.tf._cutting import NotDivided
 from snapreg.tf._hashing import HashedPipeline
 from snapreg.tf._recipes import divide
@@ -20,7 +22,6 @@ from tests.tf.pipelines import elements
 from tests.tf.workers import shares
 
 Dataset = tf.data.Dataset
-plain = tf.autograph.experimental.do_not_convert
 PATHS = [f"{n}.txt" for n in range(5)]
 
 
@@ -29,6 +30,11 @@ def five_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for n, path in enumerate(PATHS):
         Path(path).write_text(f"{n}\n" * n)
+
+
+@pytest.fixture
+def tiny_parts(monkeypatch):
+    monkeypatch.setattr(recipes, "_ROWS_IN_A_PART", 1)
 
 
 def values(dataset):
@@ -74,8 +80,8 @@ DIVIDED = {
 
 
 @pytest.mark.parametrize("case", DIVIDED)
-def test_the_parts_together_are_the_pipeline(case):
-    build = plain(DIVIDED[case])
+def test_the_parts_together_are_the_pipeline(case, tiny_parts):
+    build = DIVIDED[case]
     pipeline = HashedPipeline(build())
     cut, spans = divide(pipeline)
     parts = [pipeline.copy(cut.graph(span.start, span.stop)) for span in spans]
@@ -93,6 +99,7 @@ UNDIVIDED = {
     "seeded draws": lambda: rows().map(lambda _: tf.random.uniform([], seed=1)),
     "stateful=False": lambda: Dataset.range(4).map(python(abs)),
     "computes nothing": rows,
+    "too little work": lambda: Dataset.range(99_999).map(abs),
     "ignore_errors": lambda: digits().map(tf.strings.to_number).take(2).enumerate().ignore_errors(),
     "read twice": lambda: Dataset.zip((digits().shuffle(5, 1),) * 2).map(tf.add),
 }
@@ -101,12 +108,30 @@ UNDIVIDED = {
 @pytest.mark.parametrize("reason", UNDIVIDED)
 def test_a_stage_that_looks_beyond_one_element_prevents_the_cut(reason):
     with pytest.raises(NotDivided, match=reason):
-        divide(HashedPipeline(plain(UNDIVIDED[reason])()))
+        divide(HashedPipeline(UNDIVIDED[reason]()))
 
 
-def test_equal_inputs_get_unseeded_draws_of_their_own(snapshot):
+def test_the_number_of_parts_follows_the_work():
+    def count(dataset, function):
+        return len(divide(HashedPipeline(dataset.map(function)))[1])
+
+    assert count(Dataset.range(150_000), abs) == 3
+    assert count(Dataset.range(99), python(abs, stateful=False)) == 16
+    assert count(Dataset.from_tensor_slices(tf.ones([99, 2, 2])), lambda x: x @ x) == 16
+    for n in range(40):
+        Path(f"{n}.txt").write_text("small")
+    files = tf.data.TextLineDataset([f"{n}.txt" for n in range(40)])
+    assert count(files, tf.strings.upper) == 16
+    assert count(files, tf.io.decode_jpeg) == 40
+    os.truncate("0.txt", 80 << 20)
+    assert count(files, tf.strings.upper) == 20
+
+
+def test_equal_inputs_get_unseeded_draws_of_their_own(snapshot, tiny_parts):
     def noise(count):
-        draw = plain(lambda _: tf.random.uniform([], dtype=tf.float64))
+        def draw(_):
+            return tf.random.uniform([], dtype=tf.float64)
+
         return values(snapshot(Dataset.from_tensor_slices([0] * count).map(draw)))
 
     train, validation = noise(3), noise(2)
@@ -165,7 +190,7 @@ class Gate:
 
 def test_a_stream_gives_the_first_parts_before_the_last_is_built(registry, root, tmp_path):
     def stream():
-        numbers = Dataset.range(4).map(plain(python(gate, stateful=False)))
+        numbers = Dataset.range(4).map(python(gate, stateful=False))
         return snapreg.tf.snapshot(numbers, root, registry=registry, stream=True)
 
     gate = Gate(3)
@@ -180,13 +205,15 @@ def test_a_stream_gives_the_first_parts_before_the_last_is_built(registry, root,
 
 
 @pytest.mark.parametrize("divided", [True, False])
-def test_a_stream_whose_build_fails_does_not_end(snapshot, divided):
+def test_a_stream_whose_build_fails_does_not_end_and_says_why(snapshot, divided, caplog):
     gate = Gate(3, ValueError("a bad record"))
-    numbers = Dataset.range(4).map(plain(python(gate, stateful=not divided)))
+    numbers = Dataset.range(4).map(python(gate, stateful=not divided))
     stream = snapshot(numbers, stream=True)
     gate.open.set()
-    with pytest.raises(tf.errors.OpError, match="a bad record"):
+    cause = "Building the snapshot failed: ValueError: a bad record"
+    with pytest.raises(tf.errors.OpError, match=cause) as raised:
         values(stream)
+    assert "Traceback" not in raised.value.message and cause in caplog.messages
 
 
 def test_a_stream_is_shared_and_hashed_as_the_finished_snapshot_is(snapshot):

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ tf = needs.package("tensorflow")
 
 import snapreg.tf
 from snapreg._rpc import default
+from snapreg.tf import _recipes as recipes
 from tests.tf.pipelines import elements, random_pipeline
 
 Dataset = tf.data.Dataset
@@ -221,7 +223,8 @@ def test_structure_and_large_elements_survive_compression(snapshot):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_reading_back_equals_the_source(snapshot, seed):
+def test_reading_back_equals_the_source(snapshot, seed, monkeypatch):
+    monkeypatch.setattr(recipes, "_ROWS_IN_A_PART", 2)
     assert elements(snapshot(random_pipeline(seed))) == elements(random_pipeline(seed))
 
 
@@ -253,8 +256,9 @@ def test_workers_get_disjoint_and_complete_shards(server, snapshot):
 
 
 @pytest.mark.parametrize("first", ["wrote", "reused"])
-def test_workers_with_different_draws_are_told_to_set_a_seed(server, snapshot, first):
+def test_workers_with_different_draws_are_told_to_set_a_seed(server, snapshot, first, monkeypatch):
     def worker(root, run="training", seed=None):
+        monkeypatch.setattr(socket, "gethostname", lambda: root)
         dataset = Dataset.range(40).shuffle(40, seed=seed)
         return values(snapshot(dataset, root, registry=server.client(run_id=run)))
 

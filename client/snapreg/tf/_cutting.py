@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from snapreg._keys.digests import digest_json
+from snapreg._keys.digests import digest_bytes, digest_json
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import blind_spots, is_unknown_state
 from snapreg.tf._hashing.graph import Graph, Node, handle_name, is_stage
@@ -57,17 +57,26 @@ class Cut:
 
     An input is one of the source's `rows`, or as many as make a batch.
 
-    Raises NotDivided. It takes `graph` over, and changes it.
+    Raises NotDivided, also for fewer than `least_cheap_rows` that take little work. It takes
+    `graph` over, and changes it.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, least_cheap_rows: int) -> None:
         trace = _trace(graph)
         self.rows = trace.length
         self.size = -(-trace.length // trace.step)
         if self.size < 2:
             raise NotDivided("its source has only one input")
-        if not graph.functions and not any(s.op in ops.FILE_READERS for s in trace.sources):
+        reads = any(source.op in ops.FILE_READERS for source in trace.sources)
+        if not graph.functions and not reads:
             raise NotDivided("it computes nothing")
+        inner = {node.op for body in graph.functions.values() for node in body.nodes}
+        self.is_heavy = any(map(ops.is_heavy, inner))
+        # A row may stand for any amount of work if it opens a file or a dataset.
+        opens = reads or any(op in ops.READERS or "Dataset" in op for op in inner)
+        self.has_cheap_rows = not self.is_heavy and not opens
+        if self.has_cheap_rows and self.rows < least_cheap_rows:
+            raise NotDivided("it has too little work to share")
         self._step, self._sources = trace.step, trace.sources
         self._values = {
             edge.node: edge.node.array()
@@ -131,14 +140,16 @@ class Cut:
                 run = range(*map(int, values))[rows.start : rows.stop : rows.step] or range(0)
                 arrays = [np.array(n, np.int64) for n in (run.start, run.stop, run.step)]
             else:
-                arrays = [np.atleast_1d(value)[np.asarray(rows, np.int64)] for value in values]
+                # A slice copies nothing. Selections give only ranges that go upwards.
+                where = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+                arrays = [np.atleast_1d(value)[where] for value in values]
             slices |= dict(zip(nodes, arrays, strict=True))
         return slices
 
 
 def _digest(array: Any) -> object:
     if array.dtype != object:
-        return array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+        return array.shape, digest_bytes(array.tobytes())
     digest = hashlib.sha256()
     for text in array.flat:
         digest.update(b"%d " % len(text) + text)

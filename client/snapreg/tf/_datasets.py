@@ -1,7 +1,6 @@
 """`snapshot` and `load`: tf.data pipelines through the registry."""
 
 import os
-import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,13 +22,12 @@ from snapreg._keys.sources import Sources
 from snapreg._storage.base import Root
 from snapreg._storage.paths import StrPath
 from snapreg._storage.roots import StorageOptions, open_root
-from snapreg.errors import Damaged, Diverged, Error, InvalidArgument, Misuse, NotFound
+from snapreg.errors import Damaged, Error, InvalidArgument, Misuse, NotFound
 from snapreg.tf import _blocks as blocks
 from snapreg.tf import _saved as saved
 from snapreg.tf import _sharding as sharding
 from snapreg.tf._hashing import Callbacks, HashedPipeline
 from snapreg.tf._recipes import Recipes
-from snapreg.v1 import resources_pb2 as pb
 
 
 def snapshot(
@@ -179,7 +177,7 @@ class _Request:
         self._accept(arriving.whole().directory)
 
     def _accept(self, directory: Directory) -> None:
-        _check_agreement(self.registry, directory.snapshot)
+        parts.check_agreement(self.registry, directory.snapshot)
         self.snapshots[directory.snapshot.uri] = directory.snapshot.id
 
     def _blocks_of(self, part: Directory) -> Root:
@@ -200,35 +198,3 @@ def _check_parts(datasets: list[Any]) -> None:
                 f"part {index} has elements of {part.element_spec}, "
                 f"but part 0 has {datasets[0].element_spec}"
             )
-
-
-def _check_agreement(registry: Client, mine: pb.Snapshot) -> None:
-    """Workers that shard different draws would repeat some elements and drop others.
-
-    Each looks only after its own snapshot is on record, so of any two the later sees the earlier.
-    """
-    if not mine.finalized_at:
-        return  # the job is going on without the registry
-    for other in registry.list_snapshots(graph_hash=mine.record.graph_hash):
-        if other.content_digest not in ("", mine.content_digest) and _held(registry, other):
-            raise Diverged(
-                f"Run {registry.run_id!r} has two versions of {mine.name or 'a dataset'}: "
-                f"{mine.uri} and {other.uri}. The pipeline is random, so workers that shard it "
-                "would repeat and drop elements. Set a seed (also on list_files and shuffle), "
-                "or give all workers one shared root."
-            )
-
-
-def _held(registry: Client, other: pb.Snapshot) -> bool:
-    if other.state == pb.SNAPSHOT_STATE_FINALIZED:
-        readers = registry.list_snapshots(
-            graph_hash=other.record.graph_hash, read_by=registry.run_id
-        )
-        return other.run_id == registry.run_id or any(s.id == other.id for s in readers)
-    # It has been replaced, which matters only while another worker is still reading it.
-    return any(
-        execution.run_id == registry.run_id
-        and execution.state == pb.EXECUTION_STATE_LIVE
-        and (execution.host, execution.pid) != (socket.gethostname(), os.getpid())
-        for execution in registry.get_snapshot(other.id).pinned_by
-    )

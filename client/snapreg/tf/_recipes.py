@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import tensorflow as tf
 from snapreg._datasets import parts
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
+from snapreg._datasets.parts.cutting import MOST_PARTS
 from snapreg._datasets.progress import report_progress
 from snapreg._keys.digests import digest_json
 from snapreg._rpc.messages import ours
@@ -28,9 +30,10 @@ from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
 log = logging.getLogger("snapreg")
 
-# Where each input is one element: enough parts to share among a few jobs, and more only for
-# datasets so large that a part's own cost, some tens of milliseconds, does not show.
+# A part costs about 20 ms, so it should hold enough work that this does not show. Where the graph
+# does not tell how much work there is, there are enough parts to share among a few jobs.
 _LEAST_PARTS = 16
+_BYTES_IN_A_PART = 4 << 20
 _FILES_IN_A_PART = 1_000
 _ROWS_IN_A_PART = 50_000
 _MOST_PARTS = 1_024
@@ -41,15 +44,25 @@ _writers: list[threading.Lock] = []
 
 def divide(pipeline: HashedPipeline) -> tuple[Cut, list[range]]:
     """The inputs of each part. Raises NotDivided."""
-    cut = Cut(pipeline.graph)
+    cut = Cut(pipeline.graph, least_cheap_rows=2 * _ROWS_IN_A_PART)
     names = cut.names()
-    if names and cut.has_files:
-        return cut, parts.cut(names)
-    wanted = cut.rows // (_FILES_IN_A_PART if names else _ROWS_IN_A_PART)
-    count = min(max(wanted, _LEAST_PARTS), _MOST_PARTS, cut.size)
+    count = min(_count_parts(cut, names), cut.size)
     if names:
         return cut, parts.cut(names, count)
     return cut, [range(*ends) for ends in pairwise(cut.size * i // count for i in range(count + 1))]
+
+
+def _count_parts(cut: Cut, names: list[str] | None) -> int:
+    if names and cut.has_files:
+        wanted = len(names) if cut.is_heavy else sum(map(_size, names)) // _BYTES_IN_A_PART
+        return min(max(wanted, _LEAST_PARTS), MOST_PARTS)
+    wanted = cut.rows // (_FILES_IN_A_PART if names else _ROWS_IN_A_PART)
+    return min(wanted if cut.has_cheap_rows else max(wanted, _LEAST_PARTS), _MOST_PARTS)
+
+
+def _size(path: str) -> int:
+    """A URL, a pattern or a directory counts as a part's worth."""
+    return os.path.getsize(path) if os.path.isfile(path) else _BYTES_IN_A_PART
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Reads a dataset's parts in order, while they are still being built."""
 
+import logging
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -13,8 +15,12 @@ from snapreg.tf import _sharding as sharding
 from snapreg.tf._blocks import reader
 from snapreg.tf._blocks.index import DTYPES, Index
 
+log = logging.getLogger("snapreg")
+
 _POLL_SECONDS = 0.1
-_END = -1
+_END, _FAILED = -1, -2
+# What TensorFlow puts before an error's own text.
+_WRAPPER = re.compile(r"\{\{function_node .*?\}\} |Error in user-defined .*? iterator: \S+ ")
 
 _feeds: list[_Feed] = []  # a graph names one by its place, and may outlive any dataset
 
@@ -24,8 +30,8 @@ def stream(
 ) -> Any:
     """Like `read`, but at once. A thread takes the directories, and may wait for each.
 
-    The dataset ends only once `directories` has ended. An exception from it reaches the reader as
-    a `tf.errors.OpError`, after the elements that came before.
+    The dataset ends only once `directories` has ended. An exception from it is logged, and reaches
+    the reader as a `tf.errors.OpError`, after the elements that came before.
     """
     _feeds.append(feed := _Feed(directories, spec))
     number = _feeds.index(feed)
@@ -62,6 +68,8 @@ class _Feed:
                 return _only()
         if has_part():
             return self._arrived[step].arrays()
+        if self._error:  # raised here, it would come wrapped in a traceback of this callback
+            return _only(_FAILED, text=_summary(self._error))
         whole = self._whole()
         return whole.arrays() if workers > 1 and step == 0 else _only(_END)
 
@@ -85,6 +93,8 @@ class _Feed:
                     self._changed.notify_all()
         except BaseException as error:
             self._error = error
+            if isinstance(error, Exception):
+                log.error("%s", _summary(error), exc_info=error)
         with self._changed:
             self._ended = True
             self._changed.notify_all()
@@ -99,7 +109,10 @@ def _parts(spec: Any, remote: bool, position: Any, number: Any) -> Any:
 
 
 def _wait_for(*request: Any) -> tuple[Any, ...]:
-    return private.poll_python(_poll, list(request), DTYPES)
+    index = starts, text, *_ = private.poll_python(_poll, list(request), DTYPES)
+    sound = tf.raw_ops.Assert(condition=tf.not_equal(starts[0], _FAILED), data=[text])
+    with tf.control_dependencies([sound]):
+        return tuple(map(tf.identity, index))
 
 
 def _share(spec: Any, remote: bool, *tensors: Any) -> Any:
@@ -111,7 +124,14 @@ def _poll(step: Any, number: Any, workers: Any) -> list[Any]:
     return _feeds[int(number)].poll(int(step), int(workers))
 
 
-def _only(*starts: int) -> list[Any]:
-    """The arrays of an index with no extents."""
-    empty = (np.array([], dtype.as_numpy_dtype) for dtype in DTYPES[1:])
-    return [np.array(starts, np.int64), *empty]
+def _only(*starts: int, text: str = "") -> list[Any]:
+    """The arrays of an index with no extents. `text` takes the place of their locations."""
+    empty = (np.array([], dtype.as_numpy_dtype) for dtype in DTYPES[2:])
+    encoded = text.encode(errors="backslashreplace")
+    return [np.array(starts, np.int64), np.array([encoded], object), *empty]
+
+
+def _summary(error: BaseException) -> str:
+    is_wrapped = isinstance(error, tf.errors.OpError)
+    text = _WRAPPER.sub("", str(error)) if is_wrapped else f"{type(error).__name__}: {error}"
+    return f"Building the snapshot failed: {text.partition('\n')[0]}"

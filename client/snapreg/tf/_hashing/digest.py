@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from snapreg._keys.digests import digest_json
+from snapreg._keys.digests import digest_bytes, digest_json
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import is_unknown_state
 from snapreg.tf._hashing.graph import (
@@ -146,8 +146,7 @@ class _Digester:
     def _counted_options(self, node: Node) -> str:
         options = options_of(node)
         for name in self._tuning_options | (set() if self._sloppy else {"deterministic"}):
-            if name in options.DESCRIPTOR.fields_by_name:
-                options.ClearField(name)
+            options.ClearField(name)
         return str(options.SerializeToString(deterministic=True).hex())
 
 
@@ -172,7 +171,7 @@ def _attr_digest(node: Node, name: str) -> object:
     value = node.attr(name)
     if content := value.tensor.tensor_content:  # may be huge: do not serialize it once more
         shape = [dim.size for dim in value.tensor.tensor_shape.dim]
-        return value.tensor.dtype, shape, hashlib.sha256(content).hexdigest()
+        return value.tensor.dtype, shape, digest_bytes(content)
     return hashlib.sha256(value.SerializeToString(deterministic=True)).hexdigest()
 
 

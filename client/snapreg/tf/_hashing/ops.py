@@ -92,3 +92,13 @@ BATCHES = _ops("BatchDatasetV2 ParallelBatchDataset PaddedBatchDatasetV2")
 TUNING_STAGES = _ops("""
     PrefetchDataset ModelDataset MaxIntraOpParallelismDataset PrivateThreadPoolDataset
 """)
+
+_HEAVY = re.compile(
+    "Conv|MatMul|Einsum|Pool(?!Dataset)|FFT|Spectrogram|While"
+    "|Image|Resize|Jpeg|Png|Gif|Bmp|WebP|Compressed"
+)
+
+
+def is_heavy(op: str) -> bool:
+    """Whether the op may take far longer than it takes to read or store its data."""
+    return op in PYTHON_CALLBACKS or bool(_HEAVY.search(op))
