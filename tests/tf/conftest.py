@@ -1,4 +1,23 @@
+import gc
+
 import pytest
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_collections():
+    """Tracing makes much garbage, and each collection would go through all of TensorFlow."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def no_autograph():
+    """It would rewrite each lambda, which takes longer than most tests do. Jobs keep it."""
+    from tensorflow.python.autograph.core import ag_ctx
+
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.DISABLED):
+        yield
 
 
 @pytest.fixture

@@ -1,22 +1,32 @@
 """Random pipelines, each compared with a mutation of itself, its snapshot and its workers' shares.
 
-    python -m tests.tf.differential FIRST_SEED LAST_SEED
+    python -m tests.tf.differential FIRST LAST
 
-The tests run a few seeds. Run as a module, it prints how often each comparison was made.
+That tries the seeds from FIRST up to, but without, LAST. It prints how often each comparison was
+made, as lines of a count, a tab and a name, so the counts of several runs add up.
+
+Every seed compares its pipeline with its snapshot, and its hash with a mutation's. One seed in four
+also stores the mutation, and one in five splits the snapshot among workers. Pipelines are tiny, so
+they are cut into two or three parts however little work they hold.
 """
 
+import gc
 import logging
 import os
 import random
 import sys
 import tempfile
+import time
 from collections import Counter
+from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import tensorflow as tf
 
 import snapreg
 import snapreg.tf
+from snapreg.tf import _recipes as recipes
 from snapreg_server.testing import Server
 from tests.tf.workers import together
 
@@ -163,7 +173,7 @@ def build(steps):
 def comparable(steps, dataset):
     """Its data. Of an unseeded pipeline, what all of its draws share, which may be nothing."""
     names = [name for name, *_ in steps]
-    values = [int(x) for x in dataset]
+    values = [int(x) for x in dataset.as_numpy_iterator()]
     unseeded = [i for i, name in enumerate(names) if "unseeded" in name]
     if not unseeded:
         return values
@@ -183,6 +193,12 @@ def mutated(steps, rng):
 
 def check(seed, registry, root):
     """Raises AssertionError, or gives the names of the comparisons made. Writes files here."""
+    count = 2 + (seed % 3 == 0)
+    with mock.patch.multiple(recipes, _ROWS_IN_A_PART=1, _count_parts=lambda *_: count):
+        return _check(seed, registry, root)
+
+
+def _check(seed, registry, root):
     rng = random.Random(seed)
     names = [rng.choice(list(SOURCES)), *rng.choices(list(STAGES), k=rng.randint(1, 3))]
     steps = [[name, rng.randint(1, 3), rng.randint(1, 3)] for name in names]
@@ -197,19 +213,21 @@ def check(seed, registry, root):
             assert "a seed" in str(refusal) and "unseeded" in str(version), (seed, refusal)
             counts["refused for want of a seed"] += 1
             continue
+        results.append((key, expected, version))
+        if version is not steps and seed % 4 and names[0] != "computed paths":
+            continue
         stored = snapreg.tf.snapshot(dataset, root, registry=registry)
         assert comparable(version, stored) == expected, (seed, version)
         counts["snapshots equal to their pipelines"] += expected is not None
         newest = next(iter(registry.list_snapshots(graph_hash=key)))
         counts["of those, divided"] += expected is not None and len(newest.inputs) > 1
-        results.append((key, expected, version))
     if len(results) == 2 and None not in (results[0][1], results[1][1]):
         differ = results[0][1] != results[1][1]
         # Files at computed paths count when a snapshot is reused, which was checked above.
         if differ and names[0] != "computed paths":
             assert results[0][0] != results[1][0], (seed, steps, results[0][2])
             counts["mutations with other data and another hash"] += 1
-    if results and results[-1][2] is steps:
+    if seed % 5 == 0 and results and results[-1][2] is steps:
         counts += check_workers(seed, rng, steps, stored)
     return counts
 
@@ -247,18 +265,25 @@ def check_workers(seed, rng, steps, stored):
 
 def main(first, last):
     logging.getLogger("snapreg.progress").setLevel(logging.WARNING)
-    total = Counter()
+    gc.freeze()  # or collections go through all of TensorFlow's objects, again and again
+    total, started = Counter(), time.process_time()
+    in_memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
     for start in range(first, last, 50):
-        with tempfile.TemporaryDirectory() as work, Server(f"{work}/snapreg.db") as server:
-            os.chdir(work)
+        with (
+            tempfile.TemporaryDirectory(dir=in_memory) as work,
+            chdir(work),
+            Server(f"{work}/snapreg.db") as server,
+            server.client() as registry,
+        ):
             for seed in range(start, min(last, start + 50)):
                 try:
-                    with server.client() as registry:
-                        total += check(seed, registry, "root")
+                    total += check(seed, registry, "root")
                 except Exception as error:
                     total["FAILED"] += 1
-                    print(f"seed {seed} failed: {error!r}")
-        print(dict(total), flush=True)
+                    print(f"seed {seed} failed: {error!r} {error}", file=sys.stderr, flush=True)
+    total["CPU seconds"] = round(time.process_time() - started)
+    for name in sorted({*total, "FAILED"}):
+        print(total[name], name, sep="\t")
     return total["FAILED"]
 
 

@@ -28,7 +28,6 @@ def _plain(value):
     return value.dtype.name, tuple(value.shape), array.tolist()
 
 
-@tf.autograph.experimental.do_not_convert  # AutoGraph would take most of the time
 def random_pipeline(seed, *, tuning=None, mutation=None):
     """A small finite pipeline. Equal arguments give equal data in the first pass.
 

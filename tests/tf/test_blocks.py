@@ -141,8 +141,8 @@ def test_50_mb_elements(shape, tmp_path):
 
 
 def test_memory_is_bounded_when_huge_elements_follow_tiny_ones(tmp_path):
-    sizes = Dataset.from_tensor_slices([1] * 3000 + [2_000_000] * 120)
-    dataset = sizes.map(lambda size: tf.fill([size], size))  # 960 MB
+    sizes = Dataset.from_tensor_slices([1] * 3000 + [2_000_000] * 70)
+    dataset = sizes.map(lambda size: tf.fill([size], size))  # 560 MB
     process = psutil.Process()
     resident = [process.memory_info().rss]
     totals = [0]
@@ -157,8 +157,8 @@ def test_memory_is_bounded_when_huge_elements_follow_tiny_ones(tmp_path):
     for file in tmp_path.iterdir():
         file.unlink()
     assert max(np.diff(totals)) < 9_000_000
-    assert totals[-1] > 960_000_000
-    assert max(resident) - resident[0] < 400_000_000
+    assert totals[-1] > 560_000_000
+    assert max(resident) - resident[0] < 300_000_000
 
 
 def test_parts_are_read_in_list_order(tmp_path):

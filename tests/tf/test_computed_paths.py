@@ -11,7 +11,6 @@ tf = needs.package("tensorflow")
 import snapreg.tf
 
 Dataset = tf.data.Dataset
-plain = tf.autograph.experimental.do_not_convert
 
 
 def names():
@@ -47,7 +46,7 @@ def test_an_edit_is_seen_and_an_unread_file_is_not(case, snapshot, registry, tmp
 
     monkeypatch.chdir(tmp_path)
     Path("manifest").write_text("a.txt\nb.txt\n")
-    dataset = plain(PIPELINES[case])()
+    dataset = PIPELINES[case]()
     for name in "ab":
         Path(f"{name}.txt").write_text("a peek")
     list(dataset)
@@ -63,7 +62,7 @@ def test_an_edit_is_seen_and_an_unread_file_is_not(case, snapshot, registry, tmp
 def test_a_computed_url_is_refused_unless_sources_names_it(snapshot, tmp_path):
     for name in "ab":
         tf.io.write_file(f"ram://computed/{name}", name)
-    dataset = plain(read)(lambda name: "ram://computed/" + name)
+    dataset = read(lambda name: "ram://computed/" + name)
     with pytest.raises(tf.errors.OpError, match="Pass sources="):
         snapshot(dataset)
     (tmp_path / "version.txt").write_text("1")
@@ -75,7 +74,7 @@ def test_an_edit_is_seen_beside_other_sources(snapshot, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("a.txt", "b.txt", "other"):
         Path(name).write_text("1")
-    dataset = plain(PIPELINES["joined"])()
+    dataset = PIPELINES["joined"]()
     snapshot(dataset, sources="other")
     Path("b.txt").write_text("2")
     assert list(snapshot(dataset, sources="other").as_numpy_iterator()) == [b"1", b"2"]
@@ -91,7 +90,7 @@ def test_load_does_not_serve_what_was_read_before_an_edit(
     monkeypatch.chdir(tmp_path)
     for name in ("a.txt", "b.txt"):
         Path(name).write_text("1")
-    snapshot(dataset := plain(PIPELINES["joined"])())
+    snapshot(dataset := PIPELINES["joined"]())
     assert load() == [b"1", b"1"]
     Path("b.txt").write_text("2")
     with pytest.raises(snapreg.NotFound):

@@ -18,7 +18,6 @@ from tests.tf.hash_pairs import numbers, spread, text, words
 from tests.tf.pipelines import elements, random_pipeline
 
 Dataset = tf.data.Dataset
-plain = tf.autograph.experimental.do_not_convert
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +110,7 @@ REFUSED = [
 
 @pytest.mark.parametrize(("op", "needed", "build"), REFUSED)
 def test_refuses_what_it_cannot_see(op, needed, build):
-    dataset = plain(build)()
+    dataset = build()
     arguments = {"version": "1", "sources": [text("source.txt")]}
     right = {needed: arguments.pop(needed)}
     for wrong in ({}, arguments, {"sources": []}):
@@ -147,7 +146,6 @@ def test_refuses_a_graph_that_tensorflow_cannot_give():
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 @pytest.mark.parametrize("calls", [None, tf.data.AUTOTUNE])
 @pytest.mark.parametrize("nested", [False, True])
-@plain
 def test_default_cycle_length_follows_the_cores(calls, nested):
     def interleave(_=None):
         return Dataset.range(4).interleave(spread, num_parallel_calls=calls)
@@ -179,9 +177,9 @@ def test_the_first_pass_is_the_same_after_iterating():
     ],
 )
 def test_the_first_pass_ignores_what_was_read_before_a_file_changed(build, old, new):
-    stale = plain(build)(0)
+    stale = build(0)
     assert [x.numpy() for x in stale][:2] == old
-    rewritten = plain(build)(1)
+    rewritten = build(1)
     assert [x.numpy() for x in stale][:2] == old
     pipeline = HashedPipeline(stale)
     assert pipeline.key == graph_hash(rewritten)
@@ -235,7 +233,6 @@ def test_storage_without_times_is_refused():
         graph_hash(tf.data.TextLineDataset("nowhere://a.txt"))
 
 
-@plain
 def test_changed_variables_and_tables_fail_the_check():
     variable = tf.Variable(1)
     table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int32, -1)
@@ -249,7 +246,7 @@ def test_changed_variables_and_tables_fail_the_check():
 
 
 def test_a_vouched_for_pipeline_may_change_its_own_variable():
-    pipeline = HashedPipeline(plain(counter)(), version="1")
+    pipeline = HashedPipeline(counter(), version="1")
     assert [int(x) for x in pipeline.first_pass()] == list(range(1, 13))
     pipeline.key.check_inputs()
     with pytest.raises(InputsChanged):  # a second pass would count on from 13
@@ -291,7 +288,7 @@ LABEL = {"label": tf.io.FixedLenFeature([], tf.int64)}
     ],
 )
 def test_var_len_features(parse):
-    dataset = plain(parse)(words())
+    dataset = parse(words())
     features = var_len_features(dataset)
     assert {name: tf.as_dtype(feature.dtype) for name, feature in features.items()} == {
         name: feature.dtype for name, feature in FEATURES.items()
@@ -300,7 +297,7 @@ def test_var_len_features(parse):
 
 
 def test_var_len_features_name_their_tensors():
-    (feature,) = var_len_features(plain(pairs.parsed)(0)).values()
+    (feature,) = var_len_features(pairs.parsed(0)).values()
     assert feature.DESCRIPTOR.full_name == "tensorflow.VarLenFeatureProto"
     assert feature.values_output_tensor_name.endswith("ParseExampleV2:sparse_values:0")
     assert feature.indices_output_tensor_name.endswith("ParseExampleV2:sparse_indices:0")

@@ -11,7 +11,6 @@ tf = needs.package("tensorflow")
 import snapreg.tf
 
 Dataset = tf.data.Dataset
-plain = tf.autograph.experimental.do_not_convert
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +93,7 @@ NEEDS_A_SEED = {
 
 @pytest.mark.parametrize("case", NEEDS_A_SEED)
 def test_a_draw_that_is_kept_or_selected_from_needs_a_seed(case):
-    build = plain(NEEDS_A_SEED[case])
+    build = NEEDS_A_SEED[case]
     with pytest.raises(snapreg.Unhashable, match="a seed"):
         snapreg.tf.graph_hash(build(None), version=1)
     assert snapreg.tf.graph_hash(build(1)) == snapreg.tf.graph_hash(build(1))
@@ -120,12 +119,12 @@ NEEDS_NONE = {
 
 @pytest.mark.parametrize("case", NEEDS_NONE)
 def test_a_draw_that_only_orders_or_perturbs_needs_no_seed(case):
-    build = plain(NEEDS_NONE[case])
+    build = NEEDS_NONE[case]
     assert snapreg.tf.graph_hash(build()) == snapreg.tf.graph_hash(build())
 
 
 def augment(dataset, layer):
-    return dataset.map(plain(lambda x: (x, layer(tf.ones([2, 2, 1]), training=True))))
+    return dataset.map(lambda x: (x, layer(tf.ones([2, 2, 1]), training=True)))
 
 
 def test_a_warm_cache_before_a_random_layer_does_not_hide_an_edit(snapshot):
@@ -138,6 +137,9 @@ def test_a_warm_cache_before_a_random_layer_does_not_hide_an_edit(snapshot):
 
 def test_a_cache_is_refused_if_the_stages_after_it_write_to_one_variable(snapshot):
     calls = tf.Variable(0, dtype=tf.int64)
-    count = plain(lambda x: x + calls.assign_add(1))
+
+    def count(x):
+        return x + calls.assign_add(1)
+
     with pytest.raises(snapreg.Unhashable, match="snapshot before those stages"):
         snapshot(Dataset.range(3).cache().map(count).map(count), version=1)

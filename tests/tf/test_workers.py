@@ -16,7 +16,6 @@ from tests.tf.workers import share, shares, together
 
 Dataset = tf.data.Dataset
 Policy = tf.data.experimental.AutoShardPolicy
-plain = tf.autograph.experimental.do_not_convert
 NUMBERS = list(range(1000))
 
 
@@ -26,7 +25,7 @@ def numbers(tmp_path):
     paths = [str(tmp_path / f"{n}.txt") for n in range(10)]
     for n, path in enumerate(paths):
         Path(path).write_text("".join(f"{100 * n + i}\n" for i in range(100)))
-    return tf.data.TextLineDataset(paths).map(plain(lambda x: tf.strings.to_number(x, tf.int64)))
+    return tf.data.TextLineDataset(paths).map(lambda x: tf.strings.to_number(x, tf.int64))
 
 
 def with_policy(dataset, policy):
@@ -82,7 +81,7 @@ def test_other_options_set_before_the_snapshot_stand(snapshot, numbers):
 
 
 def paired(*datasets):
-    return Dataset.zip(*datasets).map(plain(lambda a, b: 10_000 * a + b))
+    return Dataset.zip(*datasets).map(lambda a, b: 10_000 * a + b)
 
 
 # Each takes the snapshot and the pipeline that it replaces.
@@ -90,7 +89,7 @@ LATER_STAGES = {
     "take": lambda stored, _: stored.take(100).batch(8),
     "skip": lambda stored, _: stored.skip(100).batch(8),
     "dropped remainder": lambda stored, _: stored.batch(384, drop_remainder=True),
-    "enumerate": lambda stored, _: stored.enumerate().map(plain(lambda i, x: i - x)).batch(8),
+    "enumerate": lambda stored, _: stored.enumerate().map(lambda i, x: i - x).batch(8),
     "zip with a range": lambda stored, _: paired(stored, Dataset.range(1000)).batch(8),
     "zip with files": lambda stored, files: paired(stored, files).batch(8),
     "files, zipped with it": lambda stored, files: paired(files, stored).batch(8),
@@ -130,7 +129,7 @@ def test_more_workers_than_elements(snapshot, numbers):
 
 
 def test_one_of_eight_workers_reads_at_most_a_quarter_of_the_bytes(snapshot, numbers):
-    batches = snapshot(numbers.map(plain(lambda x: tf.fill([4096], x)))).batch(8)
+    batches = snapshot(numbers.map(lambda x: tf.fill([4096], x))).batch(8)
     for index in (0, 5):
         mine = share(batches, 8, index)
         before = psutil.Process().io_counters().read_chars
