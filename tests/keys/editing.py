@@ -8,6 +8,7 @@ import contextlib
 import functools
 import io
 import json
+import multiprocessing
 import os
 import re
 import runpy
@@ -105,6 +106,8 @@ def serve(libraries):
         except BaseException:
             error = traceback.format_exc()
         print(json.dumps([output.getvalue(), error]), flush=True)
+        for worker in multiprocessing.active_children():  # it would hold the pipes open
+            worker.kill()
         os._exit(0)
 
 

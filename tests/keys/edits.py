@@ -205,6 +205,9 @@ CHANGES = {
         HIDDEN + "import multiprocessing\ndef read(path): return open(path).read()\ndef make():\n"
         "  with multiprocessing.get_context('fork').Pool(1) as p: return p.map(read, [place()])"
     ),
+    "a file that linecache has loaded": reader(
+        HIDDEN + "import linecache\ndef make(): return linecache.getline(place(), 1)\nmake()"
+    ),
     "a file beside the script, in another checkout": Case(
         "import os\ndef make(): return open(os.path.dirname(__file__) + '/n' + '.txt'[:]).read()",
         {"n.txt": "«1¦2»"},

@@ -1,5 +1,6 @@
 """Files that a build turns out to read. Their names are spelt backwards, so no key holds them."""
 
+import glob
 import json
 import os
 import pickle
@@ -16,6 +17,7 @@ import pytest
 
 import snapreg
 from snapreg._common import misses
+from snapreg._keys import handlers
 from tests.support import needs
 
 
@@ -206,6 +208,27 @@ def test_watching_leaves_stat_and_keys_as_they_were(cached):
     assert os.readlink("copy") == "nowhere"
     assert pickle.loads(pickle.dumps(os.stat)) is os.stat
     assert snapreg.make_key(os.path.expanduser.__wrapped__) == snapreg.make_key(os.path.expanduser)
+
+
+def test_watching_leaves_the_errors_of_calls_as_they_were(cached):
+    @cached()
+    def build(directory):
+        for call in (os.stat, os.getenv, sqlite3.connect, glob.glob, os.path.expanduser):
+            with pytest.raises(TypeError) as error:
+                call(1.5)
+            assert "handlers" not in {Path(entry.path).stem for entry in error.traceback}
+        with open(f"{directory}/text", "w") as file:
+            os.stat(file.fileno()), os.stat(path=secret())
+
+    secret().touch()
+    assert reads(build()) == [("size", "a.txt")]
+
+
+def test_a_fault_in_recording_a_read_fails_the_build(cached, monkeypatch):
+    secret().touch()
+    monkeypatch.setitem(handlers.HANDLERS, "open", lambda: None)
+    with pytest.raises(TypeError, match="takes 0 positional arguments"):
+        cached()(copy)()
 
 
 def test_content_is_not_tied_to_where_the_first_build_read_it(cached):

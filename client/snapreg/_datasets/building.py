@@ -13,6 +13,7 @@ from snapreg._datasets.links import LinkedInputs
 from snapreg._keys.hf_cache import without_datasets_cache
 from snapreg._keys.keys import as_key
 from snapreg._keys.reads import Read, Recording
+from snapreg._keys.workers import reaching_workers
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._storage.base import LinkPolicy, Root
 from snapreg.errors import InputsChanged, LeaseLost, Misuse, WrongState
@@ -128,7 +129,7 @@ def _run(
         recording = Recording(as_key(recipe.key), workspace, recorded.shared_memo(root))
         with closing(progress.Display()) as display, progress.reporting_to(show):
             show(Progress())
-            with without_datasets_cache(), recording.watch():
+            with without_datasets_cache(), reaching_workers(), recording.watch():
                 built = registry._finish(recipe.build(workspace))
         if os.getpid() != builder:
             raise Misuse("a process that was forked during a build must exit, not return from it")

@@ -25,6 +25,7 @@ from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.links import LinkedInputs
 from snapreg._keys.keys import Key, as_key
 from snapreg._keys.watching import note_inputs
+from snapreg._keys.workers import refuse_to_wait_for_parent
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._rpc.retries import OUTAGE_TIMEOUT
@@ -160,6 +161,7 @@ class Getter:
             if not busy:
                 return
             graph_hash, problem = busy[0]
+            refuse_to_wait_for_parent(problem.holder)
             if self.wait_left <= 0:
                 raise problem
             wait = POLL_SECONDS if busy[1:] else math.inf

@@ -2,6 +2,9 @@
 
 import os
 import random
+import time
+
+TIME = time.time_ns()
 
 # Python's generator does not say whether it was seeded. If not, its state follows from this one.
 unseeded = random.Random()

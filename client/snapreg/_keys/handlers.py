@@ -26,6 +26,14 @@ def _is_users(module: str) -> bool:
     return bool(module) and library_of(module) is None
 
 
+def _text(value: Any) -> str:
+    """Raises ValueError for a descriptor, or for what the call itself is about to refuse."""
+    try:
+        return os.fsdecode(value)
+    except TypeError as error:
+        raise ValueError(error) from None
+
+
 def _called(helpers: list[str]) -> str:
     """The standard function that the caller itself called, if it went through any."""
     return helpers[-1].rpartition(".")[2] if helpers else ""
@@ -46,13 +54,15 @@ def _is_source(path: str) -> bool:
 def _on_open(log: Log, caller: str, helpers: list[str], path: Any, _: Any, flags: int) -> None:
     if isinstance(path, int) or any("rmtree" in h for h in helpers):
         return
-    path, access = os.fsdecode(path), flags & os.O_ACCMODE
+    path, access = _text(path), flags & os.O_ACCMODE
     if os.path.isdir(path) or (caller == "linecache" and _is_source(path)):
         return
     if _is_import(caller):  # of a module that the key did not reach
         if access != os.O_RDONLY or "-info/" in path:
             return
         path = importlib.util.source_from_cache(path) if path.endswith(".pyc") else path
+        if path in log.build.modules:
+            return
     if flags & os.O_TRUNC or (flags & os.O_CREAT and not os.path.exists(path)):
         log.note("made file", path)
     elif access == os.O_WRONLY:
@@ -64,13 +74,13 @@ def _on_open(log: Log, caller: str, helpers: list[str], path: Any, _: Any, flags
 def _on_listing(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     if isinstance(path, int) or _is_import(caller) or any("glob" in h for h in helpers):
         return
-    log.note("listing", os.fsdecode("." if path is None else path))
+    log.note("listing", _text("." if path is None else path))
 
 
 def _on_glob(
     log: Log, caller: str, _: list[str], pattern: Any, __: Any, root: Any, fd: Any
 ) -> None:
-    _note_pattern(log, os.fsdecode(root or ""), os.fsdecode(pattern), _is_users(caller))
+    _note_pattern(log, _text(root or ""), _text(pattern), _is_users(caller))
 
 
 def _on_path_glob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
@@ -94,16 +104,16 @@ def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> N
 def _on_stat(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     if _is_users(caller):  # a library also looks at its locks, logs and caches
         if _called(helpers) in _PRESENCE:
-            log.note("path", os.fsdecode(path))
+            log.note("path", _text(path))
         elif _called(helpers) in ("", "stat", "getsize"):
-            log.note("size", os.fsdecode(path))
+            log.note("size", _text(path))
 
 
 def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     reads_tables = caller.startswith(("pyarrow.", "pandas.io."))
     if helpers or not (reads_tables or _is_users(caller)):
         return
-    path = os.path.expanduser(os.fsdecode(path))
+    path = os.path.expanduser(_text(path))
     if not os.path.isdir(path):
         log.note("possible file", path)
     elif reads_tables:
@@ -114,44 +124,44 @@ def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
     if _called(helpers) in ("", "get", "getenv", "__contains__", "expandvars") and _is_users(
         caller
     ):
-        log.note("environment", os.fsdecode(name))
+        log.note("environment", _text(name))
 
 
 def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: Any = None) -> None:
     if not _is_users(caller):
         return
     given = [command] if isinstance(command, str | bytes | os.PathLike) else command
-    texts = list(map(os.fsdecode, given))
+    texts = list(map(_text, given))
     for word in {*texts, *_WORD.findall(" ".join(texts))}:
-        path = os.path.join(os.fsdecode(directory or ""), word)
+        path = os.path.join(_text(directory or ""), word)
         if os.path.isfile(path) and not (os.path.isabs(word) and os.access(path, os.X_OK)):
             log.note("possible file", path)
 
 
 def _on_unpickling(log: Log, _: str, __: list[str], module: str, name: str) -> None:
     """A pickle holds only the name of a class, whose methods may have been edited."""
-    known = log.key.ingredients
+    known, module = log.build.ingredients, module.replace("__mp_main__", "__main__")
     if _is_users(module) and not (f"class {module}.{name}" in known or f"function {name}" in known):
         log.note("code", f"{module}:{name}")
 
 
 def _on_mkdir(log: Log, _: str, __: list[str], path: Any, *___: Any) -> None:
-    if not os.path.lexists(path):
-        log.note("made directory", os.fsdecode(path))
+    if not os.path.lexists(_text(path)):
+        log.note("made directory", _text(path))
 
 
 def _on_rename(log: Log, _: str, __: list[str], source: Any, target: Any, *___: Any) -> None:
     kind = "made directory" if os.path.isdir(source) else "made file"
-    log.note(kind, os.fsdecode(target))
+    log.note(kind, _text(target))
 
 
 def _on_link(log: Log, _: str, __: list[str], source: Any, *___: Any) -> None:
     if os.path.isfile(source):
-        log.note("file", os.fsdecode(source))
+        log.note("file", _text(source))
 
 
 def _on_database(log: Log, _: str, __: list[str], name: Any) -> None:
-    path = os.fsdecode(name)
+    path = _text(name)
     path = path[5:].partition("?")[0] if path.startswith("file:") else path
     if os.path.isfile(path):
         log.note("file", path)

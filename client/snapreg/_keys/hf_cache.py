@@ -3,16 +3,14 @@
 Downloads stay cached. Only what `map`, `from_generator` and `load_dataset` make of them is redone.
 """
 
-import importlib.util
 import os
 import secrets
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
+
+from snapreg._keys.import_hook import on_import
 
 
 class _Guard:
@@ -22,17 +20,15 @@ class _Guard:
         self._lock = threading.Lock()
         self._builds = 0
         self._undo = ExitStack()
-        self._is_finding = False
+        self._empty: str | None = None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, empty: str | None = None) -> Iterator[None]:
+        """A worker passes the `empty_cache()` of its build, which removes it."""
         with self._lock:
             if not self._builds:
-                if module := sys.modules.get("datasets"):
-                    self._apply(module)
-                else:  # the build may import it
-                    sys.meta_path.insert(0, self)
-                    self._undo.callback(sys.meta_path.remove, self)
+                self._empty = empty
+                self._undo.enter_context(on_import("datasets", self._apply))
             self._builds += 1
         try:
             yield
@@ -42,37 +38,35 @@ class _Guard:
                 if not self._builds:
                     self._undo.close()
 
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != "datasets" or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec and spec.origin and spec.loader:
-            execute = spec.loader.exec_module
+    def empty_cache(self) -> str | None:
+        """The directory that stands in for the cache, or None if no build is running."""
+        with self._lock:
+            return self._choose_empty(_usual_cache()) if self._builds else None
 
-            def execute_and_apply(module: ModuleType) -> None:
-                execute(module)
-                self._apply(module)
-
-            spec.loader.exec_module = execute_and_apply  # type: ignore[method-assign]
-        return spec
-
-    def _apply(self, datasets: Any) -> None:
+    def _choose_empty(self, usual: str) -> str:
         import shutil
 
+        if self._empty is None:
+            self._empty = os.path.abspath(f"{usual}/snapreg-{secrets.token_hex(8)}")
+            self._undo.callback(shutil.rmtree, self._empty, ignore_errors=True)
+        return self._empty
+
+    def _apply(self, datasets: Any) -> None:
         if not hasattr(datasets, "disable_caching"):  # a module of the user's own
             return
         if datasets.is_caching_enabled():
             datasets.disable_caching()
             self._undo.callback(datasets.enable_caching)
         usual = datasets.config.HF_DATASETS_CACHE
-        empty = os.path.join(usual, f"snapreg-{secrets.token_hex(8)}")
-        datasets.config.HF_DATASETS_CACHE = type(usual)(empty)
+        datasets.config.HF_DATASETS_CACHE = type(usual)(self._choose_empty(usual))
         self._undo.callback(setattr, datasets.config, "HF_DATASETS_CACHE", usual)
-        self._undo.callback(shutil.rmtree, empty, ignore_errors=True)
 
 
-without_datasets_cache = _Guard().held
+def _usual_cache() -> str:
+    """As `datasets` finds it. Only the workers of a build may have imported that."""
+    home = os.getenv("HF_HOME", os.getenv("XDG_CACHE_HOME", "~/.cache") + "/huggingface")
+    return os.path.expanduser(os.getenv("HF_DATASETS_CACHE", f"{home}/datasets"))
+
+
+_guard = _Guard()
+without_datasets_cache, empty_cache = _guard.held, _guard.empty_cache

@@ -6,11 +6,10 @@ They are listed by name, so that snapreg imports none of their libraries.
 import dataclasses
 import io
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from snapreg._keys.bytecode import summarize
+from snapreg._keys import loaders
 from snapreg._keys.digests import digest_bytes
 from snapreg._keys.sources import Content
 
@@ -30,7 +29,6 @@ _TOKENIZER_NOTES = {
     *("deprecation_warnings", "cache", "verbose", "tokens_trie", "name_or_path"),
     *("init_kwargs", "init_inputs", "vocab_file", "merges_file", "_tokenizer"),
 }
-_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def type_name(kind: type) -> str:
@@ -116,18 +114,8 @@ def _field(field: dataclasses.Field[Any]) -> object:
 
 
 def _memoized(function: Any) -> object:
-    if code := getattr(function.__wrapped__, "__code__", None):
-        summary = summarize(code)
-        names = {*summary.globals, *summary.attributes}
-        if any(name.startswith(("open", "read", "load")) for name in names):
-            _loaders.add(function)
+    loaders.note(function)
     return function.__wrapped__
-
-
-def forget_loaded_files() -> None:
-    """Empties each `lru_cache` of files that a key reached, so a build is seen to read them."""
-    for function in list(_loaders):
-        function.cache_clear()
 
 
 def _unseen(value: object) -> object:

@@ -1,14 +1,18 @@
 """The log of what one build read and made.
 
-Every thread and forked child appends to it. It is an unnamed file.
+Every thread and worker of the build appends to it. It is an unnamed file.
 """
 
 import json
 import os
-from typing import Any, NamedTuple
+import sys
+from functools import cached_property
+from types import ModuleType
+from typing import IO, Any, NamedTuple
 
+from snapreg._keys import at_import
 from snapreg._keys.keys import Key
-from snapreg._keys.looking import LOOKS, NOT_PATHS
+from snapreg._keys.looking import LOOKS, NOT_PATHS, signature_of
 from snapreg._keys.not_inputs import NotInputs
 from snapreg._storage.paths import absolute
 
@@ -20,18 +24,55 @@ class Event(NamedTuple):
     seen: Any  # what LOOKS gave; for what was made, its real path
 
 
+class Build(NamedTuple):
+    """What a log needs to know of its build. It is sent to workers."""
+
+    ingredients: frozenset[str]  # their names
+    reaches_cached: bool
+    working_directory: str
+    made: tuple[str, ...]  # directories
+    modules: frozenset[str] = frozenset()  # in a worker, the files of those that the job had loaded
+
+
 class Log:
-    def __init__(self, key: Key, directory: str) -> None:
+    def __init__(self, build: Build, file: IO[bytes]) -> None:
+        self.build = build
+        self.failure: OSError | None = None
+        self._has_workers = False
+        self._not_inputs = NotInputs()
+        self._file = file
+        self._noted: set[tuple[str, str]] = set()
+        self._made = Made(*build.made)
+
+    @classmethod
+    def start(cls, key: Key, directory: str) -> Log:
         """`directory` is where the build writes."""
         import tempfile
 
-        self.key = key
-        self.working_directory = os.getcwd()
-        self.failure: OSError | None = None
-        self._not_inputs = NotInputs()
-        self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._noted: set[tuple[str, str]] = set()
-        self._made = Made(directory)
+        build = Build(frozenset(key.ingredients), key.reaches_cached, os.getcwd(), (directory,))
+        return cls(build, tempfile.TemporaryFile("a+b", buffering=0))
+
+    def for_worker(self) -> tuple[Build, int]:
+        """With a new descriptor of the file. Raises ValueError if the log is closed."""
+        self._has_workers = True
+        build = self.build._replace(made=tuple(self._made.directories), modules=self._modules)
+        return build, os.dup(self._file.fileno())
+
+    @cached_property
+    def _modules(self) -> frozenset[str]:
+        modules = [
+            each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)
+        ]
+        # Any other way to a module's attributes would load one that is meant to load on first use.
+        files = (object.__getattribute__(each, "__dict__").get("__file__") for each in modules)
+        own = (file for file in files if isinstance(file, str) and file not in self._not_inputs)
+        return self.build.modules.union(own)
+
+    def note_edited_modules(self) -> None:
+        """A worker loads code anew, so it may have run an edit that the key does not hold."""
+        for file in self._modules if self._has_workers else ():
+            if (found := signature_of(file)) and found.ctime > at_import.TIME:
+                self.note("file", file)
 
     def note(self, kind: str, path: str) -> None:
         is_path = kind not in NOT_PATHS
@@ -41,7 +82,7 @@ class Log:
         if (kind, location) in self._noted or location in self._not_inputs:
             return
         self._noted.add((kind, location))
-        if is_path and os.getcwd() != self.working_directory:
+        if is_path and os.getcwd() != self.build.working_directory:
             path = location
         event = Event(kind, path, location, LOOKS.get(kind, os.path.realpath)(location))
         self._made.add(event)
@@ -58,8 +99,11 @@ class Log:
     def events(self) -> list[Event]:
         if self.failure:
             raise OSError(f"cannot note the files that the build reads: {self.failure}")
-        self._file.seek(0)
-        return [Event(*json.loads(line)) for line in self._file.readall().splitlines()]
+        # Without seeking: a worker that is still running shares the position.
+        file, data = self._file.fileno(), bytearray()
+        while chunk := os.pread(file, 2**24, len(data)):
+            data += chunk
+        return [Event(*json.loads(line)) for line in data.split(b"\n")[:-1]]
 
     def close(self) -> None:
         self._file.close()
@@ -68,18 +112,18 @@ class Log:
 class Made:
     """The files and directories that a build has made."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, *directories: str) -> None:
         self._files: set[str] = set()
-        self._directories = {directory, os.path.realpath(directory)}
+        self.directories = {*directories, *map(os.path.realpath, directories)}
 
     def add(self, event: Event) -> None:
         if event.kind.startswith("made"):
-            made = self._files if event.kind == "made file" else self._directories
+            made = self._files if event.kind == "made file" else self.directories
             made |= {event.location, event.seen}
 
     def __contains__(self, location: str) -> bool:
         if location in self._files:
             return True
-        while location and location not in self._directories:
+        while location and location not in self.directories:
             location = location.rpartition("/")[0]
         return bool(location)

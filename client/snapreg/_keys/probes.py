@@ -16,22 +16,22 @@ ORIGINALS: dict[int, object] = {}
 def install(report: Report) -> None:
     """For good, like an audit hook. Each wrapper reports its call, and changes nothing."""
 
-    def wrapped(event: str, function: Any, index: int = 0) -> Any:
+    def wrapped(event: str, function: Any, name: str, index: int = 0) -> Any:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            report(event, args[index : index + 1], sys._getframe(1))
+            report(event, args[index : index + 1] or (kwargs.get(name),), sys._getframe(1))
             return function(*args, **kwargs)
 
         ORIGINALS[id(wrapper)] = function
         return wrapper
 
-    stat = wrapped("os.stat", os.stat)
+    stat = wrapped("os.stat", os.stat, "path")
     stat.__module__ = "os"  # where pickle finds it
     for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
         if os.stat in supported:
             supported.add(stat)
     os.stat = stat
     # pyarrow and pandas pass each path through this before native code opens it.
-    os.path.expanduser = wrapped("os.path.expanduser", os.path.expanduser)
+    os.path.expanduser = wrapped("os.path.expanduser", os.path.expanduser, "path")
     environ: Any = type(os.environ)
-    environ.__getitem__ = wrapped("os.environ", environ.__getitem__, 1)
+    environ.__getitem__ = wrapped("os.environ", environ.__getitem__, "key", 1)

@@ -18,7 +18,7 @@ from snapreg._keys.contents import Signature, digest_files
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import READ_EVENT, changed
 from snapreg._keys.keys import Key
-from snapreg._keys.known_types import forget_loaded_files
+from snapreg._keys.loaders import forget_files
 from snapreg._keys.log import Event, Log, Made
 from snapreg._keys.looking import LOOKS, NOT_PATHS, signature_of, variable
 from snapreg._keys.sources import is_ignored
@@ -61,10 +61,11 @@ class Recording:
         if not self._key.has_code:  # then it is the caller's word for all that decides the data
             yield
             return
-        forget_loaded_files()
-        with closing(Log(self._key, self._directory)) as noted:
+        forget_files()
+        with closing(Log.start(self._key, self._directory)) as noted:
             with watching(noted):
                 yield
+            noted.note_edited_modules()
             self._events = noted.events()
 
     def finish(self) -> list[Read] | None:

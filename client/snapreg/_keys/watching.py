@@ -43,23 +43,40 @@ def watching(log: Log) -> Iterator[None]:
         _active.remove(log)
 
 
+def work_for(log: Log, *, is_sure: bool) -> None:
+    """In a worker, for life. Unless `is_sure`, the thread that started it may be of no build."""
+    _install()
+    _active.append(log)
+    if is_sure:
+        _started_by.setdefault(threading.current_thread(), []).append(log)
+
+
 def stand_apart() -> None:
     """Says that this thread works for no other's build, as when it trains while one goes on."""
     _apart.set(True)
 
 
+def is_apart() -> bool:
+    return _apart.get() and not employers()
+
+
 def note_inputs(*snapshot_ids: str) -> None:
     """If this thread works for a build, that build has asked for these snapshots."""
-    for log in _employers():
+    for log in employers():
         for snapshot_id in filter(None, snapshot_ids):
             log.append(Event("snapshot", "", "", snapshot_id))
 
 
-def _employers() -> list[Log]:
+def employers() -> list[Log]:
     """The builds that this thread surely works for: its own, or those that started it."""
     if (mine := _mine.get()) and mine in _active:
         return [mine]
     return [log for log in _started_by.get(threading.current_thread(), ()) if log in _active]
+
+
+def possible_employers() -> list[Log]:
+    mine = _mine.get()
+    return [mine] if mine and mine in _active else [] if _apart.get() else list(_active)
 
 
 @functools.cache
@@ -76,7 +93,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     elif event in _THREAD_STARTS:
         thread = getattr(arguments[0], "__self__", None)
         if isinstance(thread, threading.Thread):
-            _started_by[thread] = _employers()
+            _started_by[thread] = employers()
 
 
 def _report(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
@@ -85,7 +102,7 @@ def _report(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> 
     _thread.is_busy = True
     try:
         # The call is about to fail by itself, or the build has just ended.
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError):
             caller, helpers = _caller(frame)
             if event == "os.environ" and frame and not helpers and not _subscripts(frame):
                 return  # it copies the whole environment, as for a subprocess
@@ -96,15 +113,14 @@ def _report(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> 
 
 
 def _logs(event: str, caller: str) -> list[Log]:
-    mine = _mine.get()
-    possible = [mine] if mine and mine in _active else [] if _apart.get() else list(_active)
+    possible = possible_employers()
     if caller.partition(".")[0] != "snapreg":
         return possible
     if event != READ_EVENT and caller != "snapreg._keys.sources":
         return []
     # These are the inputs of a dataset. A thread that no build started may be getting that for
     # itself, so they count only for builds whose code reaches a cached function.
-    return _employers() or [log for log in possible if log.key.reaches_cached]
+    return employers() or [log for log in possible if log.build.reaches_cached]
 
 
 def _caller(frame: FrameType | None) -> tuple[str, list[str]]:

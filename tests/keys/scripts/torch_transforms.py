@@ -37,6 +37,7 @@ def tensors(directory, dataset, dtype):
     torch.save(torch.cat(batches).to(dtype), f"{directory}/images.pt")
 
 
-torch.manual_seed(0)
-transform = nn.Sequential(Normalize([0.5, 0.4, 0.3]), nn.Conv2d(3, 1, 1), nn.AvgPool2d(2)).eval()
-print(tensors(Images("images", transform), torch.bfloat16))
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    layers = Normalize([0.5, 0.4, 0.3]), nn.Conv2d(3, 1, 1), nn.AvgPool2d(2)
+    print(tensors(Images("images", nn.Sequential(*layers).requires_grad_(False)), torch.bfloat16))

@@ -1,0 +1,123 @@
+"""Workers that a build starts by forkserver or spawn. No key holds the files that they read."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+
+HELPERS = """
+import functools, multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+def read(name): return open(name[::-1]).read()
+
+def default(work, name):
+    with ProcessPoolExecutor(1) as pool: return pool.submit(work, name).result()
+
+def spawned(work, name):
+    with multiprocessing.get_context("spawn").Pool(1) as pool: return pool.apply(work, [name])
+
+def nested(work, name): return default(functools.partial(default, work), name)
+
+def with_joblib(work, name):
+    import joblib
+    return joblib.Parallel(2)([joblib.delayed(work)(name)])[0]
+
+def with_multiprocess(work, name):
+    import multiprocess
+    with multiprocess.get_context("spawn").Pool(1) as pool: return pool.apply(work, [name])
+"""
+MAIN = """
+import functools, multiprocessing, os, sys, time
+from pathlib import Path
+import snapreg
+from helpers import *
+
+@snapreg.cached("root")
+def build(directory, way, work):
+    Path(directory, "text").write_text(way(work, "txt.a"))
+
+def get(way, work=read):
+    return Path(build(way, work), "text").read_text()
+
+def put(text):
+    Path("a.txt").write_text(text)
+"""
+LATE = "def pid(name):\n  import late\n  return f'{late.N}-{os.getpid()}'"
+
+
+@pytest.fixture
+def run(server):
+    """Runs a script's last part, and returns the words that it prints."""
+    Path("helpers.py").write_text(HELPERS), Path("a.txt").write_text("a")
+
+    def run(last, first="", guard='__name__ == "__main__"', error=None):
+        Path("main.py").write_text(f"{MAIN}{first}\nif {guard}:\n  {last}")
+        path = os.pathsep.join(filter(None, sys.path))
+        variables = {"SNAPREG_ADDRESS": server.address, "PYTHONPATH": path, "HF_HOME": "hf"}
+        done = subprocess.run(
+            [sys.executable, "-B", "main.py"],
+            env=os.environ | variables | {"HF_DATASETS_CACHE": "hf/datasets"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert error in done.stderr if error else "Error" not in done.stderr, done.stderr
+        return done.stdout.split()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "way", ["default", "spawned", "nested", "with_joblib", "with_multiprocess"]
+)
+def test_what_a_worker_reads_is_an_input(run, way):
+    if way.startswith("with_"):
+        needs.installed(way.removeprefix("with_"))
+    last = f"for text in 'abba': put(text), print(get({way}), build({way}, read).snapshot.id)"
+    words = run(last)
+    assert words[::2] == [*"abba"] and len({*words[1::2]}) == 2
+
+
+def test_a_forkserver_older_than_the_build_hides_nothing_that_it_has_loaded(run):
+    first = "@functools.cache\ndef load(name): return open(name[::-1]).read()\nload('txt.a')"
+    last = "default(read, 'txt.a')\n  for text in 'bc': put(text), print(get(default, load))"
+    assert run(last, first) == ["b", "c"]
+
+
+def test_an_edit_that_only_a_worker_ran_is_not_served_to_the_older_code(run):
+    Path("late.py").write_text("N = 1")
+    edit = "import late; time.sleep(0.05); Path('late.py').write_text('N = 22')\n  "
+    assert run(edit + "print(get(default, pid))", LATE)[0].startswith("22-")
+    Path("late.py").write_text("N = 1")
+    assert run("print(get(default, pid))", LATE)[0].startswith("1-")
+
+
+def test_a_comment_in_code_that_a_worker_loads_changes_nothing(run):
+    printed = []
+    for text in ("N = 1", "N = 1  # why"):
+        Path("late.py").write_text(text)
+        printed += run("print(get(default, pid))", LATE)
+    assert printed[0] == printed[1]
+
+
+def test_only_the_workers_of_a_build_are_kept_from_the_cache_of_datasets(run):
+    needs.installed("datasets")
+    first = """
+import datasets
+def state(name):
+    os.makedirs(cache := datasets.config.HF_DATASETS_CACHE, exist_ok=True)
+    return f"{datasets.is_caching_enabled()} {cache.name[:8]}"
+"""
+    last = "print(default(state, ''), get(default, state), default(state, ''))"
+    usual = ["True", "datasets"]
+    assert run(last, first) == [*usual, "False", "snapreg-", *usual]
+    assert os.listdir("hf/datasets") == []
+
+
+def test_a_script_without_a_guard_fails_and_does_not_wait_for_itself(run):
+    assert run("print(get(default))", guard="True", error="Put that call under `if __name__") == []
