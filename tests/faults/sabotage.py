@@ -22,7 +22,7 @@ def _fence():
 
 
 def _request_ids():
-    retries.once = lambda rule, request, tx: rule(tx, request)
+    retries.once = lambda rule, request, tx, **_: rule(tx, request)
 
 
 def _pins():

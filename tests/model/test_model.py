@@ -392,18 +392,18 @@ def test_the_server_agrees_with_the_model(server):
 def no_fence(monkeypatch):
     finalize = records.finalize
 
-    def revive_then_finalize(tx, request):
+    def revive_then_finalize(tx, request, lists):
         snapshot = states.require(tx, request.snapshot_id)
         if snapshot.state == ABANDONED and snapshot.HasField("writer"):
             snapshot.state = WRITING
             snapshots.save(tx, snapshot)
-        return finalize(tx, request)
+        return finalize(tx, request, lists)
 
     monkeypatch.setattr(records, "finalize", revive_then_finalize)
 
 
 def no_request_ids(monkeypatch):
-    monkeypatch.setattr(retries, "once", lambda rule, request, tx: rule(tx, request))
+    monkeypatch.setattr(retries, "once", lambda rule, request, tx, **_: rule(tx, request))
 
 
 def no_pin_check(monkeypatch):

@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 from contextlib import closing
+from functools import partial
 
 from snapreg import DUPLICATE, FINALIZED, INVALID, WRITING, Snapshot
 from snapreg._common import limits
@@ -219,12 +220,17 @@ def a_job(tx, name):
     beat = {"held": held, "given_up": [{"claim_id": "x"}], "pin_snapshot_ids": [snapshot_id]}
     mutate(executions.heartbeat, rpc.HeartbeatRequest(execution_id=name, **beat))
     contents = {"files": [{"path": "part"}], "record": {"run_id": "7"}, "request_id": name}
-    mutate(records.finalize, rpc.FinalizeSnapshotRequest(snapshot_id=snapshot_id, **contents))
+    final = rpc.FinalizeSnapshotRequest(snapshot_id=snapshot_id, **contents)
+    mutate(partial(records.finalize, lists=records.take_files([final])), final)
     claim("common", name)
     snapshot = tx.run(queries.get, rpc.GetSnapshotRequest(snapshot_id=snapshot_id)).snapshot
     tx.run(snapshots.short_file_list, snapshot, 1)
     tx.run(snapshots.attempts_since, "common", name, snapshot.created_at)
-    mutate(records.register, rpc.RegisterSnapshotsRequest(snapshots=[{"record": done("common")}]))
+    tx.run(snapshots.drop_files, snapshot)
+    mutate(
+        partial(records.register, lists={}),
+        rpc.RegisterSnapshotsRequest(snapshots=[{"record": done("common")}]),
+    )
     mutate(runs.put_handles, rpc.PutResourceHandlesRequest(run_id=name, handles=[{"name": "h"}]))
     mutate(runs.report_memory, rpc.ReportMemoryRequest(run_id=name, samples=[{"size": 1}]))
     tx.run(runs.get, rpc.GetRunRequest(run_id=name))

@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import resource
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -17,9 +19,10 @@ from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server import admission
 from snapreg_server.registry import changes, runs
 from snapreg_server.rpc import outbox
+from snapreg_server.store import snapshots
 from snapreg_server.testing import Server
 from snapreg_server.web import site
-from tests.support.calls import done, refused
+from tests.support.calls import done, record, refused
 from tests.support.exchange import both_transports
 from tests.support.processes import ServerProcess, eventually
 from tests.support.web import get, metric
@@ -150,6 +153,49 @@ def test_large_answers_wait_for_room_while_small_ones_go_on(server, calls, monke
         assert list(waiting.result().snapshot.files) == [snapreg.File(**file) for file in files]
     for _ in range(3):  # each gives its room back
         eventually(fits)
+
+
+def test_heartbeats_go_on_while_a_long_file_list_is_packed(server, calls, monkeypatch):
+    def pack_beside_a_heartbeat(files):
+        beats.append(calls.stub.Heartbeat(rpc.HeartbeatRequest(execution_id="job"), timeout=10))
+        return pack(files)
+
+    beats, pack = [], snapshots.pack_files
+    monkeypatch.setattr(snapshots, "pack_files", pack_beside_a_heartbeat)
+    calls.start("job")
+    files = [snapreg.File(path=f"part{n}", size=n) for n in range(2500)]
+    new = [{"record": record("bare")}, {"record": record("h"), "files": files[:1500]}]
+    _, snapshot = calls.RegisterSnapshots(snapshots=new).snapshots
+    for request_id in ("first", "first", "second"):
+        final = calls.FinalizeSnapshot(snapshot_id=snapshot.id, files=files, request_id=request_id)
+        assert (final.snapshot.file_count, final.snapshot.total_bytes) == (2500, sum(range(2500)))
+    assert len(beats) == 4
+    assert calls.GetSnapshot(snapshot_id=snapshot.id, include_files=True).snapshot.files == files
+    files[-1].path = "other"
+    with refused("INVALID_ARGUMENT", "a different request"):
+        calls.FinalizeSnapshot(snapshot_id=snapshot.id, files=files, request_id="first")
+    with refused("WRONG_STATE", "other values"):
+        calls.FinalizeSnapshot(snapshot_id=snapshot.id, files=files)
+
+
+def test_writes_that_were_given_up_do_not_pile_up_behind_a_hung_database(server):
+    async def give_up_behind_a_hung_write():
+        database = server.running.registry.database
+        hung = asyncio.create_task(database.write(lambda tx: thawed.wait(60), heavy=True))
+        await asyncio.sleep(0)
+        kept = weakref.WeakSet()
+        for urgent in (False, True) * 5:
+            kept.add(mutation := lambda tx: None)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(database.write(mutation, urgent=urgent), 0.02)
+        gc.collect()
+        count = len(kept)
+        thawed.set()
+        await hung
+        return count
+
+    thawed = threading.Event()
+    assert server._run(give_up_behind_a_hung_write()) <= 1  # the last is still in a variable
 
 
 def test_a_slow_watcher_is_served_no_faster_than_it_reads(server, monkeypatch):

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from snapreg.errors import Unavailable
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg_server.registry import changes, claims, queries, retries, upkeep
+from snapreg_server.registry import changes, claims, queries, records, retries, upkeep
 from snapreg_server.registry.presence import Presence
 from snapreg_server.registry.retries import Answer
 from snapreg_server.registry.signals import ANY_KEY, Signals
@@ -76,6 +76,26 @@ class Registry:
     ) -> Answer:
         mutation = partial(retries.once, rule, request)
         return await self.database.write(mutation, urgent=urgent, heavy=heavy)
+
+    async def mutate_with_files(
+        self,
+        rule: Callable[..., Answer],
+        request: Any,
+        owners: Sequence[records.Owner],
+        *,
+        heavy: bool,
+    ) -> Answer:
+        """`owners` are the messages in the request that may have file lists."""
+
+        def prepare() -> Callable[[Transaction], Answer]:
+            fingerprint = retries.fingerprint_of(request)
+            with_lists = partial(rule, lists=records.take_files(owners))
+            return partial(retries.once, with_lists, request, fingerprint=fingerprint)
+
+        if not any(owner.files for owner in owners):
+            return await self.mutate(partial(rule, lists={}), request, heavy=heavy)
+        mutation = await asyncio.to_thread(prepare) if heavy else prepare()
+        return await self.database.write(mutation, heavy=heavy)
 
     async def lookup(self, request: rpc.LookupByGraphHashRequest) -> bytes:
         response = await self.database.read(lambda db: queries.lookup(db, request))

@@ -1,8 +1,12 @@
-"""Registering, finalizing and relocating snapshots."""
+"""Registering, finalizing and relocating snapshots.
+
+Rules run under the write lock, which heartbeats need too. So they never walk a file list:
+`take_files` takes the lists out of a request beforehand, and the rule gets them packed.
+"""
 
 import secrets
 from collections import Counter
-from operator import attrgetter
+from collections.abc import Iterable, Mapping
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -13,10 +17,23 @@ from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.registry import claims, leases, states
 from snapreg_server.registry.states import DUPLICATE, FINALIZED, WRITING
 from snapreg_server.store import executions, runs, search, snapshots, uses
+from snapreg_server.store.snapshots import FileList
 from snapreg_server.store.transaction import Transaction
 
+Owner = Snapshot | rpc.FinalizeSnapshotRequest
+Lists = Mapping[int, FileList]  # by their owner's place in the request
 
-def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
+
+def take_files(owners: Iterable[Owner]) -> Lists:
+    lists = {}
+    for index, owner in enumerate(owners):
+        if owner.files:
+            lists[index] = snapshots.pack_files(owner.files)
+            owner.ClearField("files")
+    return lists
+
+
+def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest, lists: Lists) -> bytes:
     # A copy, since a mutation may be run again.
     given = list(rpc.RegisterSnapshotsRequest.FromString(request.SerializeToString()).snapshots)
     # Fields are read once and carried along, since rereading them slows a batch measurably.
@@ -26,6 +43,7 @@ def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
     taken = snapshots.finalized_keys(tx, hashes)
     now, ids = tx.status.now, snapshots.new_ids()
     new = []
+    new_lists = []
     run_ids: dict[str, None] = {}
     finalized = []
     for index, snapshot in enumerate(given):
@@ -43,7 +61,9 @@ def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
         run_ids[run_id] = None
         record.run_id = record.run_id or run_id
         record.creation_timestamp = record.creation_timestamp or now
-        _measure(snapshot, index)
+        if listed := lists.get(index):
+            new_lists.append((snapshot, listed))
+        _measure(snapshot, listed, index)
         state = WRITING
         if record.finalized:
             state = DUPLICATE if key in taken else FINALIZED
@@ -55,6 +75,8 @@ def register(tx: Transaction, request: rpc.RegisterSnapshotsRequest) -> bytes:
         new.append(snapshot)
 
     bodies = snapshots.add(tx, new)
+    for snapshot, listed in new_lists:
+        snapshots.add_files(tx, snapshot, listed)
     runs.add(tx, run_ids)
     for volume, count in Counter(finalized).items():
         tx.tally(volume, finalized=count)
@@ -83,7 +105,9 @@ def _stored(tx: Transaction, given: list[Snapshot]) -> dict[str, Snapshot]:
     return {s.id: s for s in snapshots.get_many(tx, stored_ids)}
 
 
-def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.FinalizeSnapshotResponse:
+def finalize(
+    tx: Transaction, request: rpc.FinalizeSnapshotRequest, lists: Lists
+) -> rpc.FinalizeSnapshotResponse:
     stored = states.require(tx, request.snapshot_id)
     is_claim = stored.HasField("writer")
     if stored.state != WRITING and not stored.finalized_at and is_claim:
@@ -93,7 +117,8 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
     if stored.state not in (WRITING, FINALIZED, DUPLICATE):
         raise WrongState(f"{states.explain(stored)}, so it cannot be finalized")
 
-    snapshot = _completed(stored, request)
+    snapshot, listed = _completed(stored, request), lists.get(0)
+    _measure(snapshot, listed)
     winner = snapshots.finalized(tx, snapshot.record.graph_hash, snapshot.volume)
     if stored.state == WRITING:
         for source in snapshots.get_many(tx, list(snapshot.inputs)):
@@ -101,6 +126,9 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
                 raise WrongState(f"inputs: {states.explain(source)}")
         snapshot.finalized_at = snapshot.used_at = tx.status.now
         states.move(tx, snapshot, DUPLICATE if winner else FINALIZED)
+        if listed:
+            snapshots.drop_files(tx, stored)
+            snapshots.add_files(tx, snapshot, listed)
         if request.features or request.inputs or request.record.run_id:
             search.reindex(tx, stored, snapshot)
         if is_claim and winner:
@@ -108,8 +136,7 @@ def finalize(tx: Transaction, request: rpc.FinalizeSnapshotRequest) -> rpc.Final
         elif is_claim:
             uses.pin(tx, snapshot, snapshot.writer.execution_id)
     else:
-        same_files = not request.files or request.files == snapshots.files(tx, stored).files
-        snapshot.ClearField("files")
+        same_files = not listed or listed.body == snapshots.file_list(tx, stored)
         if snapshot != stored or not same_files:
             raise WrongState(f"{states.explain(stored)} with other values, which cannot change")
         # The key may have another answer by now, which the writer is about to read.
@@ -160,8 +187,6 @@ def _completed(stored: Snapshot, request: rpc.FinalizeSnapshotRequest) -> Snapsh
         snapshot.features[name].CopyFrom(feature)
     if request.inputs:
         snapshot.inputs[:] = request.inputs
-    snapshot.files.extend(request.files)
-    _measure(snapshot)
     return snapshot
 
 
@@ -170,18 +195,17 @@ def _given_size(snapshot: Snapshot) -> int:
     given = Snapshot()
     given.CopyFrom(snapshot)
     for field, _ in given.ListFields():
-        if field.number >= Snapshot.STATE_FIELD_NUMBER or field.name in ("id", "files"):
+        if field.number >= Snapshot.STATE_FIELD_NUMBER or field.name == "id":
             given.ClearField(field.name)  # type: ignore[arg-type]
     given.record.finalized = False
     return given.ByteSize()
 
 
-def _measure(snapshot: Snapshot, index: int | None = None) -> None:
+def _measure(snapshot: Snapshot, listed: FileList | None, index: int | None = None) -> None:
     """Counts its files, and refuses it if the rest is too large to list."""
-    if files := snapshot.files:
-        snapshot.file_count = len(files)
-        snapshot.total_bytes = sum(map(attrgetter("size"), files))
-    may_be_over = files or snapshot.ByteSize() > limits.SNAPSHOT_BYTES
+    if listed:
+        snapshot.file_count, snapshot.total_bytes = listed.entries, listed.total_bytes
+    may_be_over = snapshot.ByteSize() > limits.SNAPSHOT_BYTES
     if may_be_over and (size := _given_size(snapshot)) > limits.SNAPSHOT_BYTES:
         raise oversized("the snapshot" if index is None else f"snapshots[{index}]", size)
 

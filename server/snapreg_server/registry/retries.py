@@ -17,12 +17,22 @@ def serialized(answer: Answer) -> bytes:
     return answer if isinstance(answer, bytes) else answer.SerializeToString()
 
 
-def once(rule: Callable[[Transaction, Any], Answer], request: Any, tx: Transaction) -> Answer:
+def fingerprint_of(request: Message) -> bytes:
+    asked = request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)
+    return hashlib.blake2b(asked, digest_size=8).digest()
+
+
+def once(
+    rule: Callable[[Transaction, Any], Answer],
+    request: Any,
+    tx: Transaction,
+    fingerprint: bytes = b"",
+) -> Answer:
+    """Give the `fingerprint` if the request has been changed since it came."""
     request_id = getattr(request, "request_id", "")
     if not request_id:
         return rule(tx, request)
-    asked = request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)
-    fingerprint = hashlib.blake2b(asked, digest_size=8).digest()
+    fingerprint = fingerprint or fingerprint_of(request)
     if earlier := history.answer_to(tx, request_id):
         if earlier[0] != fingerprint:
             raise InvalidArgument("request_id: it was already used for a different request")

@@ -32,8 +32,12 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         return True
 
     return {
-        "RegisterSnapshots": mutation(records.register),
-        "FinalizeSnapshot": mutation(records.finalize),
+        "RegisterSnapshots": lambda request, large: registry.mutate_with_files(
+            records.register, request, request.snapshots, heavy=large
+        ),
+        "FinalizeSnapshot": lambda request, large: registry.mutate_with_files(
+            records.finalize, request, [request], heavy=large
+        ),
         "LookupByGraphHash": lambda request, _: registry.lookup(request),
         "BatchLookupByGraphHash": lambda request, _: registry.lookup_many(request),
         "GetSnapshot": lambda request, _: registry.get(request),

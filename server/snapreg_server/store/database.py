@@ -40,8 +40,12 @@ class Database:
         self, mutation: Callable[[Transaction], T], *, urgent: bool = False, heavy: bool = False
     ) -> T:
         """Runs `mutation` atomically and durably. An `urgent` one goes ahead of the queue."""
+        future = self._writer.submit(mutation, urgent=urgent, heavy=heavy)
         try:
-            return await self._writer.submit(mutation, urgent=urgent, heavy=heavy)
+            return await future
+        except asyncio.CancelledError:
+            self._writer.forget(future)
+            raise
         except self.dialect.outages as error:
             raise _unavailable(error) from error
 

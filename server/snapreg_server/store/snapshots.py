@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, case, func, insert, select, update
 
+from snapreg._common import limits
 from snapreg.v1.registry_pb2 import ListSnapshotsResponse
-from snapreg.v1.resources_pb2 import Snapshot
+from snapreg.v1.resources_pb2 import File, Snapshot
 from snapreg_server.store import search
 from snapreg_server.store.dialects import Row, among
 from snapreg_server.store.session import Session
@@ -92,6 +93,24 @@ class Claim(NamedTuple):
     snapshot: Snapshot
 
 
+class FileList(NamedTuple):
+    """Ready to store."""
+
+    entries: int
+    total_bytes: int
+    body: bytes
+
+
+def pack_files(files: Sequence[File]) -> FileList:
+    """In pieces, since protobuf keeps the interpreter's lock for the whole of each call."""
+    pieces, total_bytes = [], 0
+    for start in range(0, len(files), limits.BATCH):
+        piece = files[start : start + limits.BATCH]
+        pieces.append(Snapshot(files=piece).SerializeToString())
+        total_bytes += sum(file.size for file in piece)
+    return FileList(len(files), total_bytes, b"".join(pieces))
+
+
 def pack(snapshot: Snapshot) -> bytes:
     data = snapshot.SerializeToString()
     return frame(1, len(data)) + data
@@ -112,7 +131,7 @@ def unpack(bodies: bytes) -> Sequence[Snapshot]:
 
 
 def add(tx: Transaction, new: Sequence[Snapshot], claim_id: str | None = None) -> list[bytes]:
-    """Gives each its `created_at` and revision, moves its files out, and returns the bodies."""
+    """Gives each its `created_at` and revision, and returns the bodies."""
     if not new:
         return []
     rows: list[Row] = []
@@ -120,8 +139,6 @@ def add(tx: Transaction, new: Sequence[Snapshot], claim_id: str | None = None) -
     for created_at, snapshot in enumerate(new, first):
         snapshot.created_at = created_at
         snapshot.revision = revision = revision + 1
-        if snapshot.file_count:
-            _move_files(tx, snapshot)
         rows.append(
             (
                 created_at,
@@ -146,9 +163,6 @@ def change(tx: Transaction, snapshot: Snapshot) -> None:
     """Stores a change of state under the next revision."""
     revision = snapshot.revision = tx.status.revision = tx.status.revision + 1
     key = snapshot.created_at
-    if snapshot.files:
-        tx.write(_DROP_FILES, snapshot=key)
-        _move_files(tx, snapshot)
     tx.write(_CHANGE, created_at=key, state=snapshot.state, revision=revision, body=pack(snapshot))
     tx.write(_ADD_EVENTS, at=tx.status.now, first=key, last=key)
 
@@ -158,15 +172,13 @@ def save(tx: Transaction, snapshot: Snapshot) -> None:
     tx.write(_SAVE, created_at=snapshot.created_at, body=pack(snapshot))
 
 
-def _move_files(tx: Transaction, snapshot: Snapshot) -> None:
-    listed = Snapshot()
-    listed.CopyFrom(snapshot)  # many times faster than copying the files alone
-    for field, _ in listed.ListFields():
-        if field.number != Snapshot.FILES_FIELD_NUMBER:
-            listed.ClearField(field.name)  # type: ignore[arg-type]
-    listed.DiscardUnknownFields()
-    tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=listed.SerializeToString())
-    snapshot.ClearField("files")
+def add_files(tx: Transaction, snapshot: Snapshot, listed: FileList) -> None:
+    tx.write(_INSERT_FILES, snapshot=snapshot.created_at, body=listed.body)
+
+
+def drop_files(tx: Transaction, snapshot: Snapshot) -> None:
+    if snapshot.file_count:
+        tx.write(_DROP_FILES, snapshot=snapshot.created_at)
 
 
 def files(db: Session, snapshot: Snapshot) -> Snapshot:

@@ -1,7 +1,7 @@
 """Group commit: mutations that arrive together share one transaction and one fsync."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -35,8 +35,8 @@ class Writer:
         self._dialect = dialect
         self._clock = clock
         self._committed = committed
-        self._urgent: deque[_Job] = deque()
-        self._ordinary: deque[_Job] = deque()
+        self._urgent: OrderedDict[asyncio.Future[Any], _Job] = OrderedDict()
+        self._ordinary: OrderedDict[asyncio.Future[Any], _Job] = OrderedDict()
         self._draining: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "snapreg-writer")
         self._tx: Transaction | None = None
@@ -46,10 +46,15 @@ class Writer:
     ) -> asyncio.Future[T]:
         """The future is set once the mutation is durable. A mutation may be run more than once."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        (self._urgent if urgent else self._ordinary).append(_Job(mutation, future, heavy))
+        (self._urgent if urgent else self._ordinary)[future] = _Job(mutation, future, heavy)
         if self._draining is None:
             self._draining = asyncio.create_task(self._drain())
         return future
+
+    def forget(self, cancelled: asyncio.Future[Any]) -> None:
+        """While the database hangs, each retry would otherwise leave its request in the queue."""
+        self._urgent.pop(cancelled, None)
+        self._ordinary.pop(cancelled, None)
 
     async def close(self) -> None:
         if self._draining:
@@ -93,7 +98,7 @@ class Writer:
     def _next_batch(self) -> list[_Job]:
         batch: list[_Job] = []
         while len(batch) < _BATCH and (queue := self._urgent or self._ordinary):
-            job = queue.popleft()
+            _, job = queue.popitem(last=False)
             if not job.future.cancelled():
                 batch.append(job)
                 if job.heavy:
