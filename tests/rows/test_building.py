@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
+from snapreg._keys import at_import
 from tests.support import needs
 from tests.support.processes import free_port
 
@@ -168,6 +170,64 @@ def test_changing_directory_under_a_stream_stores_nothing_wrong(make, files, mon
     assert words(make(gate.split, [Path("b")])) == ["b1", "b2"]
 
 
+def counting():
+    seen = []
+    return lambda n: seen.append(n) or {"x": len(seen)}, range(3), "seen"
+
+
+def drawing():
+    generator = random.Random(0)
+    return lambda n: {"x": generator.random()}, range(3), "generator"
+
+
+def sharing():
+    generator = random.Random(0)
+    return lambda pair: {"x": pair[1].random()}, [(n, generator) for n in range(3)], r"input \(2"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("case", [counting, drawing, sharing])
+def test_state_that_carries_over_between_inputs_stores_nothing(make, registry, case, stream):
+    function, inputs, name = case()
+    with pytest.raises(snapreg.InputsChanged, match=name):
+        len(make(function, inputs, stream=stream))
+    assert parts_built(registry) == 0
+
+
+def test_state_that_carries_over_in_a_worker_stores_nothing(make, registry):
+    with ThreadPoolExecutor(1) as pool, pytest.raises(snapreg.InputsChanged, match="generator"):
+        make(*drawing()[:2], executor=pool)
+    assert parts_built(registry) == 0
+
+
+@pytest.mark.parametrize("last", [3, "no number"])
+def test_parts_are_retired_if_a_check_that_was_put_off_fails(make, registry, monkeypatch, last):
+    monkeypatch.setattr("snapreg._rows.state._CHEAP_SECONDS", -1)
+    monkeypatch.setattr("snapreg._rows.state._WORK_PER_CHECK", 1e9)
+    seen = []
+
+    def late(n):
+        seen.extend(range(n))
+        return {"x": len(seen)}
+
+    with pytest.raises(snapreg.InputsChanged if last == 3 else TypeError):
+        make(late, [0, 1, 2, last])
+    assert [s.labels["part"] for s in registry.list_snapshots(state=snapreg.FINALIZED)] == ["0"]
+
+
+def test_caches_unseeded_draws_and_an_inputs_own_generator_are_no_state(make):
+    cache = {}
+
+    def draw(generator):
+        cache[len(cache)] = random.getrandbits(10**7)
+        return {"x": generator.random()}
+
+    random.seed()
+    at_import.note_unseeded()
+    rows = make(draw, [random.Random(n) for n in range(3)], ignore="cache")
+    assert [row["x"] for row in rows] == [random.Random(n).random() for n in range(3)]
+
+
 def test_a_function_may_add_to_the_dict_that_it_is_given(make):
     def shout(example):
         example["word"] += "!"
@@ -198,7 +258,7 @@ def test_releasing_a_stream_stops_it(make, registry, files):
     assert parts_built(registry) == 2
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_process_pool_builds_the_parts(make, files, method):
     suffix = "!"
 
@@ -207,7 +267,7 @@ def test_a_process_pool_builds_the_parts(make, files, method):
             yield {"word": word + suffix, "pid": os.getpid()}
 
     with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
-        rows = make(shout, files, executor=pool, stream=method == "spawn")
+        rows = make(shout, files, executor=pool, stream=method != "fork")
         assert words(rows) == [word + "!" for word in ALL]
         with pytest.raises(ZeroDivisionError):
             make(lambda n: {"x": 1 / n}, [1, 0], executor=pool)

@@ -53,6 +53,7 @@ COLUMNS = {
     "big_endian": [np.array([1, 2], ">i2")] * 3,
     "lists": [[], [[]], [[1, None], None]],
     "ids": [[], [1, 2], [3]],
+    "words": [["a", "", "bc"], ["d", "é"], ["ef", "g"]],
     "spans": [[], [(0, 1)], [(1, 2), (2, 5)]],
     "nested": [None, {"a": {"b": None}, "c": []}, {"c": [{"d": 1.5}], "a": {"b": np.ones(2)}}],
     "nothing": [{}, {}, None],
@@ -117,6 +118,56 @@ def test_a_generator_may_fill_the_same_objects_again(make):
 
     assert [row["x"].item() for row in make(refill, [False])] == [0, 1, 2]
     assert [row["x"] for row in make(refill, [True])] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("buffer", [[0], {0: 0}, np.zeros(1)], ids=type)
+def test_inputs_that_are_one_buffer_filled_again_are_refused(make, buffer):
+    def refill(copy):
+        for number in range(3):
+            buffer[0] = number
+            yield ("name", buffer.copy() if copy else buffer)
+
+    def first(pair):
+        return {"x": pair[1][0]}
+
+    with pytest.raises(snapreg.InvalidArgument, match="number 0 changed"):
+        make(first, refill(copy=False))
+    assert [row["x"] for row in make(first, refill(copy=True))] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("together", [True, False], ids=["in a part", "across parts"])
+def test_empty_lists_are_arrays_in_batches_as_the_others_are(make, monkeypatch, together, seed):
+    monkeypatch.setattr(writing, "_BATCH_BYTES", 1)
+    given = [{"x": x, "in": {"x": x}, "never": []} for x in ([], [1, 2], [])]
+    rows = make(each, [given] if together else [[], *([row] for row in given)])
+    for batch in rows.batches(1, seed):
+        assert batch["x"].dtype == batch["in"]["x"].dtype == np.int64
+        assert batch["never"] == [[]]
+    assert [x.dtype for x in next(rows.batches(3, seed))["x"]] == [np.int64] * 3
+    assert exact(list(rows)) == exact(given)
+
+
+def test_dictionaries_are_decoded_at_any_depth(make, monkeypatch):
+    monkeypatch.setattr(writing, "_SMALL_BYTES", 0)
+
+    def row(word):
+        return {
+            "list": [word],
+            "large": [[word]],
+            "pair": [word] * 2,
+            "in": {"w": word},
+            "map": [("k", word)],
+        }
+
+    def batches(words):
+        coded = pa.dictionary(pa.int8(), pa.string())
+        kinds = pa.list_(coded), pa.large_list(pa.list_(coded)), pa.list_(coded, 2)
+        kinds += pa.struct({"w": coded}), pa.map_(pa.string(), coded)
+        schema = pa.schema(zip(row(""), kinds, strict=True))
+        return (pa.RecordBatch.from_pylist([row("x"), row(word)], schema)[1:] for word in words)
+
+    assert list(make(batches, ["ab"])) == [row("a"), row("b")]
 
 
 def test_a_row_is_the_readers_own_and_views_are_read_only(make):

@@ -6,9 +6,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from snapreg._common.parallel import each
+from snapreg._common.parallel import each, each_if_slow
+from snapreg._rows import fields
 from snapreg._rows.files import Chunk, Part
+from snapreg._storage.base import Root
 
 Take = Callable[[slice], Any]
 
@@ -39,8 +42,10 @@ def shares(
 class Gatherer:
     """`parts` and their `ends` may grow."""
 
-    def __init__(self, parts: Sequence[Part], ends: Sequence[int]) -> None:
-        self._parts, self._ends = parts, ends
+    def __init__(self, parts: Sequence[Part], ends: Sequence[int], root: Root) -> None:
+        self._parts, self._ends, self._root = parts, ends, root
+        self._schema: pa.Schema | None = None  # of the first `_unified` parts
+        self._unified = 0
         self._known: set[int] = set()  # the parts whose chunks are listed below
         self._chunks: list[Chunk] = []
         self._starts = np.zeros(0, np.int64)
@@ -74,12 +79,23 @@ class Gatherer:
         for index in sorted(self._known):
             within, chunks = self._parts[index].open()
             starts += [ends[index] - self._parts[index].rows + start for start in within]
-            self._chunks += chunks
+            self._chunks += map(self._typed, chunks)
         self._starts = np.array(starts)
         self._views = {
             name: [chunk.columns[name].view for chunk in self._chunks]
             for name in self._chunks[0].columns
         }
+
+    def _typed(self, chunk: Chunk) -> Chunk:
+        """Lists of numbers come as arrays. Only other chunks can tell whether empty ones are."""
+        if not chunk.has_empty_lists:
+            return chunk
+        new = self._parts[self._unified :]
+        for schema in each_if_slow(lambda part: part.schema(self._root), new):
+            if schema is not None:
+                self._schema = fields.unify_schemas(self._schema, schema)
+        self._unified += len(new)
+        return chunk.conformed(self._schema)
 
 
 class _Groups:

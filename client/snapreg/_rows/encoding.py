@@ -8,6 +8,7 @@ import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -233,6 +234,12 @@ class _Text(_Bytes):
             raise Mismatch("holds text that is not valid Unicode. Give it as bytes") from None
         self._ends.append(self._ends[-1] + size)
         return size + 8
+
+    def extend(self, values: Sequence[Any]) -> int:
+        if not (text := "".join(values)).isascii():
+            return super().extend(values)
+        self._ends.extend(accumulate(map(len, values), initial=self._ends.pop()))
+        return self._data.write(text.encode()) + 8 * len(values)
 
 
 class _Arrays(_Bytes):

@@ -4,6 +4,8 @@ A column is an Arrow field. Where its Arrow type does not say what the values we
 metadata does: "list", "tuple", "scalar" for NumPy's numbers, or "array" and a dtype.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
@@ -122,3 +124,41 @@ def conform(array: pa.Array, column: pa.Field) -> pa.Array:
     else:
         members = [conform(array.field(member.name), member) for member in kind]
     return pa.Array.from_buffers(kind, len(array), array.buffers()[:1], children=members)
+
+
+def without_dictionaries(array: pa.Array) -> pa.Array:
+    """Decodes them at any depth."""
+    kind = _decoded(array.type)
+    return array if kind == array.type else array.cast(kind)
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return _decoded(kind.value_type)
+    members = [m.with_type(_decoded(m.type)) for m in map(kind.field, range(kind.num_fields))]
+    if pa.types.is_struct(kind):
+        return pa.struct(members)
+    if pa.types.is_map(kind):
+        return pa.map_(*members[0].type, keys_sorted=kind.keys_sorted)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(*members)
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(*members, getattr(kind, "list_size", -1))
+    return kind
+
+
+def has_empty_lists(members: Iterable[pa.Field]) -> bool:
+    """Whether some column of lists has seen no item, and so may yet turn out to hold numbers."""
+    return any(
+        pa.types.is_null(member.type.value_type)
+        if is_list(member.type)
+        else pa.types.is_struct(member.type) and has_empty_lists(member.type)
+        for member in members
+    )
+
+
+def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema.equals(schema, check_metadata=True):
+        return batch
+    columns = [conform(batch.column(column.name), column) for column in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

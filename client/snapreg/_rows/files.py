@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from snapreg._datasets.directory import Directory
-from snapreg._rows import decoding
+from snapreg._rows import decoding, fields
 from snapreg._storage.base import Root
 from snapreg.errors import Damaged
 from snapreg.v1.resources_pb2 import Snapshot
@@ -19,6 +19,18 @@ class Chunk:
 
     def __init__(self, batch: pa.RecordBatch) -> None:
         self.batch = batch
+        self._conformed: Chunk | None = None
+
+    @cached_property
+    def has_empty_lists(self) -> bool:
+        return fields.has_empty_lists(self.batch.schema)
+
+    def conformed(self, schema: pa.Schema) -> Chunk:
+        if not self._conformed or not self._conformed.batch.schema.equals(
+            schema, check_metadata=True
+        ):
+            self._conformed = Chunk(fields.conform_batch(self.batch, schema))
+        return self._conformed
 
     @cached_property
     def columns(self) -> dict[str, decoding.Reader]:
@@ -37,6 +49,7 @@ class Part:
         self.rows = directory.snapshot.record.num_elements
         self._files = [file.path for file in directory.snapshot.files]
         self.opened: tuple[list[int], list[Chunk]] | None = None
+        self._schema: pa.Schema | None = None
 
     def open(self) -> tuple[list[int], list[Chunk]]:
         """Where each chunk starts, and the chunks."""
@@ -51,8 +64,17 @@ class Part:
             self.opened = starts, [*map(Chunk, batches)]
         return self.opened
 
+    def schema(self, root: Root) -> pa.Schema | None:
+        """It downloads nothing."""
+        if self._schema is None and self._files:
+            if isinstance(self.directory, Directory):
+                self._schema = schema_of(root, self.directory.snapshot)
+            else:
+                self._schema = self.open()[1][-1].batch.schema
+        return self._schema
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"opened": None}
+        return vars(self) | {"opened": None, "_schema": None}
 
 
 def _batches(path: str) -> list[pa.RecordBatch]:

@@ -4,6 +4,7 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import Any
 
 from snapreg._client import Client
@@ -13,9 +14,10 @@ from snapreg._datasets.recorded import shared_memo
 from snapreg._default import client_or_default
 from snapreg._keys.making import Ignore, reusable
 from snapreg._keys.sources import Sources
+from snapreg._rows.inputs import listed
 from snapreg._rows.reading import Rows
 from snapreg._storage.roots import StorageOptions, open_root
-from snapreg.errors import InvalidArgument
+from snapreg.errors import Error
 
 
 def rows[T](
@@ -57,6 +59,7 @@ def rows[T](
 
     Raises:
         Unstorable: A value cannot be stored, or rows disagree in their columns or types.
+        InputsChanged: `function` changed a value that it uses, or an input changed meanwhile.
         Diverged: Another process of this run holds other rows for the same key.
         Exception: Whatever `cached` or `function` raises. Finished parts are kept.
     """
@@ -64,35 +67,39 @@ def rows[T](
         raise ImportError("snapreg.rows needs pyarrow. Install snapreg with the extra `rows`.")
     from snapreg._rows import recipes
 
-    if isinstance(inputs, str | bytes | os.PathLike):
-        raise InvalidArgument("inputs: takes a list. For one input, write [input].")
-    if isinstance(inputs, set | frozenset):
-        raise InvalidArgument("inputs: a set has another order in each job. Use sorted(inputs).")
     client, place = client_or_default(registry), open_root(root, storage_options)
-    values = list(inputs)
+    ignore = reusable(ignore)
+    values = listed(inputs, version, ignore)
     spans = parts.cut(values)
 
     def inputs_of(index: int) -> list[T]:
         return values[spans[index].start : spans[index].stop]
 
     memo = shared_memo(place, create=True)
-    call = recipes.Call(function, reusable(sources), version, reusable(ignore), memo, rebuild)
-    made = recipes.Recipes(call, recheck=stream)
+    call = recipes.Call(function, reusable(sources), version, ignore, memo, rebuild)
+    made = recipes.Recipes(call, stream=stream)
     send = recipes.portable(call) if executor else None
     plan = parts.Plan(
         len(spans),
-        lambda index: made.of(inputs_of(index)),
+        lambda index: made.of(inputs_of(index), is_last=index == len(spans) - 1),
         getattr(function, "__name__", "") if name is None else name,
         labels or {},
         check=recipes.SchemaCheck(place, inputs_of),
         portable=(lambda index: send(inputs_of(index))) if send else None,
     )
-    get = parts.Stream if stream else parts.get
-    found = Rows(client, place, get(client, place, plan, timeout, on_unavailable, executor))
-    if not stream:
-        try:
-            len(found)  # which checks that the run's other processes agree
-        except BaseException:
-            found.release()
-            raise
+    arguments = client, place, plan, timeout, on_unavailable, executor
+    if stream:
+        return Rows(client, place, parts.Stream(*arguments))
+    try:
+        found = Rows(client, place, parts.get(*arguments))
+    except Exception:
+        with suppress(Error):  # the first error is the one to show
+            made.state.settle(client, place)
+        raise
+    try:
+        made.state.settle(client, place)
+        len(found)  # which checks that the run's other processes agree
+    except BaseException:
+        found.release()
+        raise
     return found

@@ -119,7 +119,7 @@ class Rows:
                 if seed is None
                 else shuffling.permutation(len(self), seed, epoch)
             )
-            gatherer = batching.Gatherer(self._parts, self._ends)
+            gatherer = batching.Gatherer(self._parts, self._ends, self._root)
             for positions, rows in batching.shares(self._available, size, rank, world_size, start):
                 yield from gatherer.batches(order(positions), rows)
 

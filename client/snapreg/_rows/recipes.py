@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import reprlib
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -11,15 +10,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from snapreg._common.misses import differing
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
+from snapreg._keys.keys import Key
 from snapreg._keys.making import CallKeys, Ignore
 from snapreg._keys.sources import Sources
 from snapreg._rows import fields, files
+from snapreg._rows.inputs import name_of
+from snapreg._rows.state import StateCheck
 from snapreg._rows.writing import FORMAT, Writer
 from snapreg._storage.base import Root
-from snapreg.errors import InputsChanged, InvalidArgument, Unstorable
+from snapreg.errors import InvalidArgument, Unstorable
 from snapreg.v1.resources_pb2 import Snapshot
 
 
@@ -45,13 +46,15 @@ class Call:
 
 
 class Recipes:
-    def __init__(self, call: Call, *, recheck: bool = False) -> None:
-        """`recheck` is for a caller that runs on, and may change what the function uses."""
-        self._call, self._keys = call, call.keys()
-        self._first = self._keys.of_function() if recheck else None
+    def __init__(self, call: Call, *, stream: bool = False, in_worker: bool = False) -> None:
+        """Under a `stream` the caller runs on, and may change the inputs too."""
+        self._call, self._keys, self._stream = call, call.keys(), stream
+        self.state = StateCheck(self._keys, call.keys, thrifty=not (stream or in_worker))
 
-    def of(self, inputs: Sequence[Any]) -> Recipe:
+    def of(self, inputs: Sequence[Any], *, is_last: bool = False) -> Recipe:
         key = self._keys.of_each(inputs, FORMAT)
+        if is_last:
+            self.state.watch(inputs, key)
         describe = functools.partial(self._describe, inputs, key)
         return Recipe(
             key,
@@ -72,23 +75,14 @@ class Recipes:
             except fields.Mismatch as mismatch:
                 raise _unstorable(value, mismatch) from None
             except Exception as error:
-                error.add_note(f"This happened on the input {_name(value)}.")
+                error.add_note(f"This happened on the input {name_of(value)}.")
                 raise
         return writer.rows
 
-    def _describe(self, inputs: Sequence[Any], key: str, rows: int) -> Snapshot:
-        if self._first and (now := self._call.keys().of_function()) != self._first:
-            raise InputsChanged(
-                "What the function uses changed while its rows were being built: "
-                f"{differing(now.ingredients, self._first.ingredients)}. Leave it as it is until "
-                "they are. If it does not decide the data, put its name in ignore=."
-            )
-        if self._first and self._keys.of_each(inputs, FORMAT) != key:
-            raise InputsChanged(
-                f"The input {_name(inputs[0])}{_others(len(inputs) - 1)} changed while its rows "
-                "were being built. Leave the inputs and the working directory as they are until "
-                "the stream is built."
-            )
+    def _describe(self, inputs: Sequence[Any], key: Key, rows: int) -> Snapshot:
+        self.state.after(key)
+        if self._stream:
+            self.state.check_inputs(inputs, key)
         part = Snapshot(format=FORMAT)
         part.record.num_elements = rows
         return part
@@ -111,7 +105,7 @@ def _recipe(call: bytes, inputs: bytes) -> Recipe:
 
 @functools.lru_cache(maxsize=1)  # a worker walks the function once for all its parts
 def _recipes(call: bytes) -> Recipes:
-    return Recipes(pickle.loads(call)[0])
+    return Recipes(pickle.loads(call)[0], in_worker=True)
 
 
 class SchemaCheck:
@@ -140,14 +134,4 @@ def _items(result: Any) -> Iterable[Any]:
 
 
 def _unstorable(value: Any, mismatch: fields.Mismatch, more: int = 0) -> Unstorable:
-    return Unstorable(f"In the rows of the input {_name(value)}{_others(more)}, {mismatch}.")
-
-
-def _others(count: int) -> str:
-    return f" and the {count:,} after it" if count else ""
-
-
-def _name(value: Any) -> str:
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = 300
-    return short.repr(value)
+    return Unstorable(f"In the rows of the input {name_of(value, more)}, {mismatch}.")

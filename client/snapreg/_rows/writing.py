@@ -87,9 +87,7 @@ class Writer:
         if len(set(names := batch.schema.names)) != len(names) or not names:
             raise Mismatch("needs columns, with different names")
         # A file cannot change a dictionary from one batch to the next.
-        columns = [
-            c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in batch.columns
-        ]
+        columns = [fields.without_dictionaries(column) for column in batch.columns]
         if is_small := (size := batch.nbytes) < _SMALL_BYTES:
             columns = [pa.concat_arrays([c]) for c in columns]  # a copy: it may be filled again
         pairs = zip(batch.schema, columns, strict=True)
@@ -108,9 +106,7 @@ class Writer:
     def _write(self, batch: pa.RecordBatch) -> None:
         schema = self._schema
         assert schema is not None
-        if not batch.schema.equals(schema, check_metadata=True):
-            columns = [fields.conform(batch.column(column.name), column) for column in schema]
-            batch = pa.RecordBatch.from_arrays(columns, schema=schema)
+        batch = fields.conform_batch(batch, schema)
         if self._written is None or not self._written.equals(schema, check_metadata=True):
             self.close()
             path = os.path.join(self._directory, f"{self._files:05}.arrow")
