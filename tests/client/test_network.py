@@ -112,6 +112,15 @@ def test_a_watch_on_a_frozen_server_keeps_to_its_timeout(database):
             thaw.cancel()
 
 
+@pytest.mark.parametrize("kind", [snapreg.Client, Awaited])
+def test_a_first_call_to_a_frozen_replica_goes_on_to_the_next(kind, server):
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        address = f"127.0.0.1:{frozen.getsockname()[1]},{server.address}"
+        for _ in range(10):  # each starts at a replica of its own choice
+            with closing(kind(address, lease_ttl=1)) as client:
+                assert client.lookup("any") is None
+
+
 def test_a_name_that_moves_is_followed(database, tmp_path):
     """On a network of its own, with a hosts file of its own."""
     code = """

@@ -96,9 +96,9 @@ def test_an_answer_that_waited_for_a_blocked_loop_is_not_late(server):
 
 
 def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, monkeypatch):
-    def expire_and_cancel(self):
-        expire(self)
-        waiting.cancel()
+    def expire_and_cancel(exchange, limit):
+        limit.reschedule(0)
+        asyncio.get_running_loop().call_soon(waiting.cancel)
 
     async def main():
         nonlocal waiting
@@ -106,8 +106,8 @@ def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, m
             waiting = asyncio.create_task(client.lookup("h"))
             await asyncio.wait([waiting])
 
-    waiting, expire = None, aio_transport._Exchange._expire
-    monkeypatch.setattr(aio_transport._Exchange, "_expire", expire_and_cancel)
+    waiting = None
+    monkeypatch.setattr(aio_transport._Exchange, "_check", expire_and_cancel)
     monkeypatch.setattr(server.running.registry, "lookup", lambda request: asyncio.sleep(60))
     asyncio.run(main())
     assert waiting.cancelled()

@@ -74,7 +74,6 @@ class _Exchange:
         self._channels = channels
         self._call: Any = None
         self._sent = 0
-        self._late = False
         self._timer: asyncio.TimerHandle
         forks.never_freed_in_a_child(self)
 
@@ -86,19 +85,20 @@ class _Exchange:
                 call.cancel()
             method = self._channels.method(step.address, "Exchange")
             call = self._call = method(metadata=self._channels.metadata)
-            self._sent, self._late = len(request), False
+            self._sent = len(request)
         self.in_use = True
-        self._timer = asyncio.get_running_loop().call_later(step.timeout, self._check)
-        task: Any = asyncio.current_task()
-        cancellations = task.cancelling()
+        # It interrupts the task: cancelling the call would not wake a write that waits to connect.
+        limit = asyncio.timeout(None)
+        self._timer = asyncio.get_running_loop().call_later(step.timeout, self._check, limit)
         try:
-            # A write fails only if the stream has ended, and the read then says why.
-            with suppress(asyncio.InvalidStateError, grpc.RpcError):
-                await call.write(request)
-            answer = await call.read()
+            async with limit:
+                # A write fails only if the stream has ended, and the read then says why.
+                with suppress(asyncio.InvalidStateError, grpc.RpcError):
+                    await call.write(request)
+                answer = await call.read()
         except BaseException as error:
             call.cancel()
-            if self._late and task.cancelling() == cancellations:
+            if isinstance(error, TimeoutError):
                 raise Unreachable(exchange.TOO_LATE) from None
             if isinstance(error, grpc.RpcError):
                 raise translated(error) from None
@@ -110,14 +110,9 @@ class _Exchange:
             raise Unreachable("the stream ended")
         return exchange.unwrapped(step, answer)
 
-    def _check(self) -> None:
-        loop = asyncio.get_running_loop()
-        more = exchange.grace(loop.time() - self._timer.when())
-        self._timer = loop.call_later(more, self._expire)
-
-    def _expire(self) -> None:
-        self._late = True
-        self._call.cancel()
+    def _check(self, limit: asyncio.Timeout) -> None:
+        now = asyncio.get_running_loop().time()
+        limit.reschedule(now + exchange.grace(now - self._timer.when()))
 
 
 class _Stream:
