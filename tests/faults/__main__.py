@@ -42,14 +42,19 @@ def main():
     "--break",
     "sabotage",
     type=click.Choice(list(BREAKS)),
-    help="Break this safeguard in the servers, and succeed only if the checker notices.",
+    help="Break this safeguard in servers and jobs, and succeed only if the checker notices.",
 )
-def run(seed, database, operations, faults, seconds, sabotage):
+@click.option(
+    "--small-disk",
+    type=click.Path(exists=True, file_okay=False),
+    help="A file system of about 200 MB, to hold the root and SQLite. The run fills it.",
+)
+def run(seed, database, operations, faults, seconds, sabotage, small_disk):
     """Run jobs under faults, and check what they saw."""
     report = runs.Report()
     for number, kind in enumerate(itertools.cycle(database), seed):
         with _directory(report) as directory:
-            runs.run(report, kind, directory, number, seconds, sabotage)
+            runs.run(report, kind, directory, number, seconds, sabotage or "", small_disk)
         done, dealt = report.operations.total(), report.faults.total()
         click.echo(f"seed {number} on {kind}: {done:,} operations and {dealt:,} faults so far")
         if report.violations or (done >= operations and dealt >= faults):

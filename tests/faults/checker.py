@@ -1,6 +1,8 @@
 """Judges a run from the clients' history, the registry's log of changes, and the files."""
 
+import errno
 import math
+import os
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -26,6 +28,9 @@ _FINISHED = {"FINALIZED", "DUPLICATE"}
 _EXPECTED_ERRORS = {
     "claim": {"Busy"},
     "materialize": {"Busy", "LeaseLost"},
+    "materialize in a child": {"Busy", "LeaseLost"},
+    "rows": {"Busy", "LeaseLost", "InputsChanged"},  # the last if a part is retired meanwhile
+    "streamed rows": {"Busy", "LeaseLost", "InputsChanged"},
     "finalize": {"LeaseLost"},
     "reuse": {"NotFound"},
     "delete": {"InUse"},
@@ -54,6 +59,16 @@ def violations(evidence):
     """A list of (kind, detail)."""
     checks = (_log, _writes, _fences, _reads, _watches, _pins, _files, _errors)
     return [violation for check in checks for violation in check(evidence)]
+
+
+def after_restores(evidence, answers):
+    """Judges what a new job got from each backup."""
+    retired = {seen.id for entry in evidence.entries("invalidate") for seen in entry["saw"]}
+    for snapshot_id, flaw in answers:
+        if snapshot_id in retired:
+            yield "retired snapshot revived", snapshot_id
+        if flaw:
+            yield "short or wrong read", f"after a restore: {flaw}"
 
 
 def _log(evidence):
@@ -179,13 +194,22 @@ def _files(evidence):
             yield "short or wrong read", f"{entry['job']}: {entry['flaw']}"
     for snapshot in evidence.stored:
         kept = snapshot.finalized_at and "DELETED" not in evidence.states[snapshot.id]
-        if kept and snapshot.path and (flaw := data.flaw(snapshot.record.graph_hash, snapshot.uri)):
+        if kept and snapshot.path and (flaw := _flaw(snapshot)):
             yield "files lost", flaw
     for snapshot, change in zip(evidence.log, evidence.changes, strict=True):
-        if change.state == "INVALID" and snapshot.reason != RETIRED:  # a rebuild would hide it
+        on_purpose = snapshot.reason == RETIRED or snapshot.reason.startswith("it was made from")
+        if change.state == "INVALID" and not on_purpose:  # a rebuild would hide it
             yield "files lost", f"a job found {change.id} damaged: {snapshot.reason}"
     if not evidence.stranger.exists():
         yield "unknown directory collected", str(evidence.stranger)
+
+
+def _flaw(snapshot):
+    if snapshot.record.graph_hash in data.KEYS:
+        return data.flaw(snapshot.record.graph_hash, snapshot.uri)
+    sizes = [file.stat().st_size for file in Path(snapshot.uri).glob("*")]
+    whole = sizes and (len(sizes), sum(sizes)) == (snapshot.file_count, snapshot.total_bytes)
+    return None if whole else f"{snapshot.uri} holds files of {sizes} bytes"
 
 
 def _errors(evidence):
@@ -193,11 +217,11 @@ def _errors(evidence):
         yield "process failed", mishap
     for entry in evidence.history:
         expected = {None, "Unavailable", *_EXPECTED_ERRORS.get(entry["op"], ())}
-        if entry.get("error") not in expected and not _is_full_disk(entry):
+        if entry.get("error") not in expected and not _is_disk_trouble(entry.get("message")):
             yield "unexpected error", f"{entry['op']}: {entry['error']}: {entry['message']}"
-        if entry.get("failure"):
-            yield "unexpected error", f"collect: {entry['failure']}"
+        if entry.get("failure") and not _is_disk_trouble(entry["failure"]):
+            yield "unexpected error", f"{entry['op']}: {entry['failure']}"
 
 
-def _is_full_disk(entry):
-    return entry["op"] == "materialize" and "File too large" in entry["message"]
+def _is_disk_trouble(message):
+    return any(os.strerror(code) in message for code in (errno.EFBIG, errno.ENOSPC, errno.EIO))

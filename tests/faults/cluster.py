@@ -3,8 +3,10 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -19,6 +21,7 @@ from tests.faults.history import Recorder
 from tests.faults.proxy import Proxy
 from tests.faults.worker import THE_END
 from tests.support.calls import done
+from tests.support.clocks import postgres_clock
 from tests.support.postgres import Postgres
 from tests.support.processes import ServerProcess
 
@@ -29,11 +32,11 @@ _ANY_PORT = "127.0.0.1:0"
 class Replica(ServerProcess):
     """Clients reach it through its proxy, whose port outlasts a restart."""
 
-    def __init__(self, database, log, sabotage):
+    def __init__(self, database, log, clock_error, sabotage):
         super().__init__(database)
         self.proxy = Proxy()
         self._log = log
-        self._module = ["tests.faults.sabotage", sabotage] if sabotage else ["snapreg_server"]
+        self._module = ["tests.faults.server", clock_error, sabotage]
 
     def launch(self):
         options = ["--database", self.database, "--listen", _ANY_PORT, "--http", _ANY_PORT]
@@ -53,49 +56,67 @@ class Replica(ServerProcess):
 
 
 class Cluster(ExitStack):
-    def __init__(self, database, directory, seed, sabotage=None):
+    def __init__(self, database, directory, seed, sabotage="", small_disk=None):
         super().__init__()
         self.seed = seed
         self.workers = []
         self.postgres = None
+        self.backups = []
+        self.directory = self.storage = directory
+        self.small_disk = small_disk
+        if small_disk:
+            self.storage = Path(tempfile.mkdtemp(dir=small_disk))
+            self.callback(shutil.rmtree, self.storage)
+        self.root = self.storage / "root"
         self._kind = database
-        self._directory = directory
+        self._clock_error = directory / "clock-error"
         self._sabotage = sabotage
         self._numbers = itertools.count()
         self._options = {}
         self._mishaps = []
-        self._root = directory / "root"
         # Named like one of snapreg's, but unknown to the registry.
-        self._stranger = self._root / f"data0-{'0' * 32}" / "data" / "part0"
+        self._stranger = self.root / f"data0-{'0' * 32}" / "data" / "part0"
 
     def start(self):
-        self._log = self.enter_context((self._directory / "stderr.log").open("a"))
-        self._recorder = self.enter_context(closing(Recorder(self._directory / "history.jsonl")))
-        self.url = f"sqlite:///{self._directory}/snapreg.db"
+        self._processes = self.enter_context(ExitStack())
+        self._log = self._processes.enter_context((self.directory / "stderr.log").open("a"))
+        self._recorder = self._processes.enter_context(
+            closing(Recorder(self.directory / "history.jsonl"))
+        )
+        self.url = f"sqlite:///{self.storage}/snapreg.db"
+        self.set_clock(0)
         if self._kind == "postgres":
-            self.postgres = self.enter_context(Postgres(fsync=True))
+            self.postgres = self._processes.enter_context(Postgres(fsync=True))
             self.url = self.postgres.new_database()
+            self.set_clock = postgres_clock(self.url)
         count = 2 if self.postgres else 1
-        self.replicas = [Replica(self.url, self._log, self._sabotage) for _ in range(count)]
+        self.replicas = [
+            Replica(self.url, self._log, self._clock_error, self._sabotage) for _ in range(count)
+        ]
         for replica in self.replicas:
             replica.launch()
-            self.callback(replica.proxy.close)
-            self.callback(replica.kill)
-        volumes.current(open_root(self._root), create=True)
+            self._processes.callback(replica.proxy.close)
+            self._processes.callback(replica.kill)
+        volumes.current(open_root(self.root), create=True)
         self._stranger.parent.mkdir(parents=True)
         self._stranger.touch()
         for replica in self.replicas:
             replica.ready()
         self.address = ",".join(replica.proxy.address for replica in self.replicas)
-        self.registry = self.enter_context(snapreg.Client(self.address, timeout=60))
-        self.callback(lambda: [self._reap(worker) for worker in self.workers])
+        self.registry = self._processes.enter_context(snapreg.Client(self.address, timeout=60))
+        self._processes.callback(lambda: [self._reap(worker) for worker in self.workers])
+
+    def set_clock(self, seconds):
+        """Makes the database's wall clock wrong by that much."""
+        (new := self._clock_error.with_suffix(".new")).write_text(str(seconds))
+        new.replace(self._clock_error)
 
     def add_worker(self, **options):
         name = f"seed{self.seed}-worker{next(self._numbers)}"
-        given = {"name": name, "address": self.address, "root": str(self._root), **options}
+        given = {"name": name, "address": self.address, "root": str(self.root), **options}
         worker = _python(
             "tests.faults.worker",
-            json.dumps(given),
+            json.dumps(given | {"sabotage": self._sabotage}),
             stdin=subprocess.PIPE,
             stdout=self._recorder.pipe,
             stderr=self._log,
@@ -139,7 +160,7 @@ class Cluster(ExitStack):
         with closing(dialect_for(self.url).connect(writer=False)) as connection:
             rows = connection.execute("SELECT body FROM events ORDER BY revision").fetchall()
         log = [event for (body,) in rows for event in snapshots.unpack(bytes(body))]
-        self.close()
+        self._processes.close()
         return Evidence(self._recorder.entries(), log, stored, self._stranger, self._mishaps)
 
     def _reap(self, worker):

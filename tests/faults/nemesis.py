@@ -2,8 +2,10 @@
 
 import random
 import resource
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from functools import partial
 import psutil
 
 import snapreg
+from snapreg.files import collection, verification
 
 _TRIES = 3  # a fault gives False if it found nothing to strike
 
@@ -30,9 +33,11 @@ _MARKERS = {
 def strike(cluster, seconds):
     """Deals faults for that long, and until each has been tried. Gives their counts."""
     deadline = time.monotonic() + seconds
-    decks = [deck(cluster) for deck in (_client_faults, _network_faults, _server_faults)]
+    decks = [
+        deck(cluster) for deck in (_client_faults, _network_faults, _server_faults, _storage_faults)
+    ]
     # The longest calm between two faults. A long run must leave the jobs time to work.
-    calms = [0.3 + seconds * share for share in (0.1, 0.05, 0.25)]
+    calms = [0.3 + seconds * share for share in (0.1, 0.05, 0.25, 0.15)]
 
     def deal(number):
         chance, counts = random.Random(f"{cluster.seed}/{number}"), Counter()
@@ -81,7 +86,14 @@ def _client_faults(cluster):
         with _disk_full(chance.choice(cluster.workers), chance.randrange(4000)):
             time.sleep(chance.uniform(0.3, 1))
 
+    def spoil_listings(chance):
+        worker = chance.choice(cluster.workers)
+        worker.stdin.write("listings")
+        worker.stdin.flush()
+        time.sleep(1.2)
+
     return {
+        "listings failed": spoil_listings,
         "client killed": kill,
         "client paused": pause,
         "client paused in a build": partial(stall, "build", False),
@@ -129,6 +141,9 @@ def _server_faults(cluster):
         with _disk_full(cluster.replicas[0].process, chance.choice([0, 2**20])):
             time.sleep(chance.uniform(0.3, 1.5))
 
+    def step_clock(chance):
+        cluster.set_clock(chance.choice([-1, 1]) * chance.choice([5, 3600, 3 * 86_400]))
+
     def restart_postgres(mode, chance):
         postgres.stop(mode)
         postgres.start()
@@ -156,12 +171,50 @@ def _server_faults(cluster):
         "server killed": partial(restart, signal.SIGKILL),
         "server stopped": partial(restart, signal.SIGTERM),
         "server paused": pause,
+        "clock stepped": step_clock,
         "registry disk full": fill_postgres_disk if postgres else fill_sqlite_disk,
     }
     if postgres:
         faults["database restarted"] = partial(restart_postgres, "fast")
         faults["database crashed"] = partial(restart_postgres, "immediate")
     return {name: partial(then_work, fault) for name, fault in faults.items()}
+
+
+def _storage_faults(cluster):
+    def copy_root(chance):
+        """It is copied while jobs write, so the copy lacks files that the original has."""
+        copy = cluster.directory / "copy"
+        subprocess.run(["cp", "-a", cluster.root, copy], stderr=subprocess.DEVNULL)
+        with suppress(snapreg.Unavailable), snapreg.Client(cluster.address) as registry:
+            verification.verify(registry, copy)
+            collection.collect(registry, collection.plan(registry, copy, max_size=0))
+        shutil.rmtree(copy)
+
+    def back_up(chance):
+        backup = cluster.directory / f"backup{len(cluster.backups)}"
+        command = [sys.executable, "-m", "snapreg_server", "backup", "--database", cluster.url]
+        if subprocess.run([*command, backup], capture_output=True).returncode:
+            return False
+        cluster.backups.append(backup)
+        return True
+
+    def fill_disk(chance):
+        ballast = cluster.storage / "ballast"
+        deadline = time.monotonic() + chance.uniform(0.3, 1.5)
+        with ballast.open("wb", buffering=0) as file:
+            while time.monotonic() < deadline:  # which also takes the room that others free
+                try:
+                    file.write(bytes(2**20))
+                except OSError:
+                    time.sleep(0.01)
+        ballast.unlink()
+
+    faults = {"root copied, and the copy collected": copy_root}
+    if not cluster.postgres:
+        faults["backup restored over a moved root"] = back_up
+    if cluster.small_disk:
+        faults["disk really full"] = fill_disk
+    return faults
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tests.faults import checker, nemesis
+from tests.faults import aftermath, checker, nemesis
 from tests.faults.cluster import Cluster
 from tests.support.processes import eventually
 
@@ -55,12 +55,17 @@ def _rows(counts):
     return [f"{count:10,}  {name}" for name, count in sorted(counts.items())]
 
 
-def run(report, database, directory, seed, seconds=0, sabotage=None):
+def run(report, database, directory, seed, seconds=0, sabotage="", small_disk=None):
     """The seed decides what each process tries; the operating system, how they interleave."""
-    with Cluster(database, directory, seed, sabotage) as cluster:
+    with Cluster(database, directory, seed, sabotage, small_disk) as cluster:
         cluster.start()
         for unary, blocking in itertools.product((False, True), (True, False)):
             cluster.add_worker(blocking=blocking, unary=unary)
         eventually(lambda: len(list(cluster.registry.list_runs())) >= 4, 60)
         faults = nemesis.strike(cluster, seconds)
-        report.add(cluster.finish(), faults)
+        evidence = cluster.finish()
+        report.add(evidence, faults)
+        # Only now, since it changes the files that the checker has looked at.
+        answers = aftermath.ask_again(cluster.backups, cluster.root)
+        report.operations["get after a move and a restore"] += len(answers)
+        report.violations += checker.after_restores(evidence, answers)

@@ -1,10 +1,9 @@
-"""Runs a server with one safeguard broken, to show that the checker notices."""
+"""Ways to break one safeguard in servers and jobs, to show that the checker notices."""
 
-import sys
 from unittest import mock
 
+from snapreg._datasets import parts, retirement
 from snapreg.v1.registry_pb2 import WatchRequest
-from snapreg_server import cli
 from snapreg_server.registry import changes, records, retries, states
 from snapreg_server.store import uses
 
@@ -34,14 +33,21 @@ def _cursor():
     changes.start = lambda db, request: start(db, WatchRequest())
 
 
+def _parts():
+    part = parts.Stream.part
+    parts.Stream.part = lambda stream, index: None if index == 2 else part(stream, index)
+
+
+def _retirement():
+    retirement.mark_retired = lambda root, snapshot: None
+
+
 # Each with the violation that must be reported.
 BREAKS = {
     "fence": (_fence, "fenced finalize accepted"),
     "request-ids": (_request_ids, "write applied twice"),
     "pins": (_pins, "pinned snapshot collected"),
     "cursor": (_cursor, "watch out of step"),
+    "parts": (_parts, "short or wrong read"),
+    "retirement": (_retirement, "retired snapshot revived"),
 }
-
-if __name__ == "__main__":
-    BREAKS[sys.argv.pop(1)][0]()
-    cli.main()

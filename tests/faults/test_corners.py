@@ -1,5 +1,7 @@
 """Corners that a run under faults reaches only by luck, here made certain."""
 
+from functools import partial
+
 import pytest
 
 from snapreg.files import collection
@@ -10,10 +12,7 @@ from tests.faults import data
 
 @pytest.mark.parametrize("writes_on", [True, False])
 def test_a_stalled_writer_whose_directory_was_collected_gets_the_winner(writes_on, tmp_path):
-    def build(directory):
-        for name, content in data.files_of("key").items():
-            with open(f"{directory}/{name}", "wb") as file:
-                file.write(content)
+    build = partial(data.write, "key")
 
     def stall(directory):
         server.advance(6001)

@@ -1,6 +1,7 @@
 """A client process: it runs one job after another and a watch, until the watch sees `THE_END`."""
 
 import asyncio
+import errno
 import itertools
 import json
 import os
@@ -8,13 +9,16 @@ import random
 import signal
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass
+from unittest import mock
 
 import snapreg
 import snapreg.aio
 from snapreg._rpc import exchange
 from tests.faults.history import Seen, note, operation
+from tests.faults.sabotage import BREAKS
 from tests.faults.workload import Job, answer
 
 THE_END = "the-end"
@@ -30,8 +34,11 @@ class Worker:
     lease: float = 1
     rest: float = 0  # mean seconds between steps
     steps: int = 40  # the most that one lane of a job takes
+    sabotage: str = ""
 
     def run(self):
+        if self.sabotage:
+            BREAKS[self.sabotage][0]()
         if self.unary:
             exchange.REQUEST_BYTES = -1
         self._ended = threading.Event()
@@ -47,7 +54,10 @@ class Worker:
 
     def _obey(self):
         while order := os.read(0, 100):
-            self._stall_in = order.decode()
+            if order == b"listings":
+                _spoil_listings(1)
+            else:
+                self._stall_in = order.decode()
         os._exit(1)  # the harness has gone
 
     def _while_writing(self, place):
@@ -95,6 +105,19 @@ class Worker:
             cursor = watch.cursor
             watch.close()
             await asyncio.sleep(chance.random() / 10)
+
+
+def _spoil_listings(seconds):
+    """As a network file system in trouble does."""
+    scandir, end = os.scandir, time.monotonic() + seconds
+
+    def failing(path):
+        if time.monotonic() < end and random.random() < 0.3:  # a forked child keeps this function
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return scandir(path)
+
+    with mock.patch.object(os, "scandir", failing):
+        time.sleep(seconds)
 
 
 def _die(error):

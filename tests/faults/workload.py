@@ -2,9 +2,12 @@
 
 import asyncio
 import inspect
+import os
 import secrets
+import signal
 import time
 from collections import Counter, deque
+from functools import partial
 from pathlib import Path
 
 import snapreg
@@ -48,6 +51,8 @@ class Job:
             self.invalidate: 10,
             self.delete: 5,
             self.collect: 0.15,
+            self.rows: 2,
+            self.fork: 0.3,
         }
         await self._chance.choices(list(weights), weights.values())[0]()
 
@@ -68,18 +73,50 @@ class Job:
     async def materialize(self):
         key = self._chance.choice(data.KEYS)
 
-        def build(directory):
-            for name, content in data.files_of(key).items():
-                Path(directory, name).write_bytes(content)
-                self._while_writing("build")
-                time.sleep(0.002)
+        def after_each():
+            self._while_writing("build")
+            time.sleep(0.002)
 
+        build = partial(data.write, key, after_each=after_each)
         with self._operation("materialize", key=key) as entry:
             directory = await answer(self._registry.materialize(key, self._root, build, timeout=2))
             entry["pinned"] = layout.DIRECTORY.fullmatch(Path(directory).parent.name)["id"]
             entry["flaw"] = data.flaw(key, directory)
             self._known.append(entry["pinned"])
             self._copies.append((key, directory))
+
+    async def rows(self):
+        inputs, stream = self._chance.choice(data.CORPORA), self._chance.random() < 0.5
+
+        def run(entry):
+            with snapreg.Client(self._registry.address, lease_ttl=1, timeout=5) as registry:
+                options = {"stream": stream, "registry": registry, "timeout": 2}
+                rows = snapreg.rows(data.rows_of, inputs, self._root, **options)
+                entry["flaw"] = data.flaw_of_rows(inputs, rows)
+                return rows.snapshot
+
+        whole = None
+        with self._operation("streamed rows" if stream else "rows") as entry:
+            whole = await asyncio.to_thread(run, entry)
+        if whole and self._chance.random() < 0.3:
+            await self._retire(self._chance.choice([whole.id, *whole.inputs]))
+
+    async def fork(self):
+        """The child uses its parent's client, while the other lane is at work."""
+        if not isinstance(self._registry, snapreg.Client):
+            return
+        key = self._chance.choice(data.KEYS)
+        with self._operation("fork") as entry:
+            if not (child := os.fork()):
+                signal.alarm(60)
+                with self._operation("materialize in a child") as entry:
+                    build = partial(data.write, key)
+                    directory = self._registry.materialize(key, self._root, build, timeout=2)
+                    entry["flaw"] = data.flaw(key, directory)
+                    self._registry.close()
+                os._exit(0)
+            if status := os.waitpid(child, 0)[1]:
+                entry["failure"] = f"the child hung or crashed: {status}"
 
     async def read(self):
         if self._copies:
@@ -129,8 +166,7 @@ class Job:
 
     async def invalidate(self):
         if found := await self.lookup():
-            with self._operation("invalidate") as entry:
-                self._saw(entry, await answer(self._registry.invalidate(found.id, RETIRED)))
+            await self._retire(found.id)
 
     async def delete(self):
         if self._known:
@@ -148,6 +184,10 @@ class Job:
 
         with self._operation("collect") as entry:
             await asyncio.to_thread(run, entry)
+
+    async def _retire(self, snapshot_id):
+        with self._operation("invalidate") as entry:
+            self._saw(entry, await answer(self._registry.invalidate(snapshot_id, RETIRED)))
 
     def _operation(self, op, **fields):
         return operation(op, self._registry.run_id, **fields)

@@ -10,7 +10,7 @@ from snapreg_server.store.dialects import Sqlite
 from snapreg_server.store.session import SECOND, Clock
 from snapreg_server.testing import Server
 from tests.support.calls import Calls, done
-from tests.support.maintenance import sql
+from tests.support.clocks import postgres_clock, with_wrong_clock
 
 HOUR, DAY = 3600, 86_400
 
@@ -19,27 +19,9 @@ HOUR, DAY = 3600, 86_400
 def set_clock(database, monkeypatch):
     """Sets the database's wall clock to this many seconds from the true time."""
     if database.startswith("postgres"):
-        name = database.rpartition("/")[2]
-        sql(
-            database,
-            f"""
-            CREATE TABLE error AS SELECT 0 AS seconds;
-            CREATE FUNCTION clock_timestamp() RETURNS timestamptz LANGUAGE sql
-            AS 'SELECT pg_catalog.clock_timestamp() + seconds * interval ''1 s'' FROM error';
-            ALTER DATABASE {name} SET search_path = public, pg_catalog
-            """,
-        )
-        return lambda seconds: sql(database, f"UPDATE error SET seconds = {seconds}")
-    errors, connect = [0], Sqlite.connect
-
-    def with_wrong_clock(self, **options):
-        connection = connect(self, **options)
-        connection.create_function(
-            "julianday", 1, lambda _: (time.time() + errors[-1]) / DAY + 2440587.5
-        )
-        return connection
-
-    monkeypatch.setattr(Sqlite, "connect", with_wrong_clock)
+        return postgres_clock(database)
+    errors = [0]
+    monkeypatch.setattr(Sqlite, "connect", with_wrong_clock(lambda: errors[-1]))
     return errors.append
 
 
