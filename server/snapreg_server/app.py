@@ -94,7 +94,7 @@ async def running(settings: Settings, clock: Clock | None = None) -> AsyncIterat
         )
         http = None
         if settings.http:
-            site = Site(registry, security, metrics, settings.http)
+            site = Site(registry, security, metrics, settings.http, address)
             http = await stack.enter_async_context(web.serving(site, settings.http, security.tls))
         # Last: starting extends every lease, which a server that keeps failing here must not do.
         await registry.start()

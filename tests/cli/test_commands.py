@@ -18,6 +18,7 @@ from tests.support import needs
 from tests.support.calls import Calls, done
 from tests.support.processes import free_port
 from tests.support.storage import contents, copy_tree, make, write
+from tests.web.dashboard import scenes
 
 HOSTILE = "[red]x[/]\x1b[2J\x9b\n\u202e"
 SPELLED = r"[red]x[/]\x1b[2J\x9b\n\u202e"
@@ -176,6 +177,7 @@ def test_users_text_stays_text(run, server, tmp_path, monkeypatch):
     job.put_handles([snapreg.ResourceHandleProto(name=HOSTILE, device=HOSTILE)])
     snapshot_id = job.lookup("h").id
     os.truncate(f"{data}/\x1b[2J", 0)
+    job.claim("open")
     texts = [
         run("ls"),
         run("show", snapshot_id, "--files"),
@@ -186,6 +188,7 @@ def test_users_text_stays_text(run, server, tmp_path, monkeypatch):
         run("gc", root),
         run("invalidate", snapshot_id),
         run("abort", job.claim("g").snapshot.id, "--reason", HOSTILE),
+        run("status"),
         run("lookup", HOSTILE, code=1),
         run("gc", tmp_path / HOSTILE, code=1),
         run("ls", HOSTILE, code=2),
@@ -256,3 +259,55 @@ def test_a_dataset_in_parts_is_one_line_with_the_size_of_all(run, registry, tmp_
     assert re.search(r"\n\w+ +finalized +zeros +3.0 MB[^\n]*\n$", run("ls"))
     assert "zeros (part)" not in run("ls") and run("ls", "--parts").count("zeros (part)") == 2
     assert "3.0 MB in 2 parts" in run("show", rows.snapshot.id)
+
+
+@pytest.fixture
+def team(server):
+    calls = Calls(server.address)
+    with calls.channel:
+        yield scenes.Team(server, calls)
+
+
+def test_status_says_who_writes_who_waits_and_how_full_a_volume_is(run, server, team, tmp_path):
+    assert re.search(rf"{server.address}, snapreg \S+ on sqlite\nWriters +0 live", run("status"))
+    make(server, tmp_path, "here", size=2000)
+    scenes.pipeline(team)
+    claim = team.claim(team.start("stuck"), "images")
+    team.report("stuck", "images", 2, 3)
+    team.claim(team.start("patient", "gpu-09"), "images", wait=0.001)
+    team.build(team.start("far"), "away", 7200, volume=scenes.DISK)
+    text = run("status")
+    for expected in [
+        r"Writers +3 live, 0 lapsed\nWaiting +1\n",
+        r"web-tokens  \[#{11}>##>\.{9}\]  13 of 24 parts done, 2 being built, 9 free",
+        r"images +stuck +live +2 hours ago +2 of 3 elements \(67%\)",
+        r"web-tokens part 14 +lm/helper +live",
+        r"patient +pid \d+ on gpu-09 +images +2 h",
+        r"scan-crops .* ValueError: bad image\n",
+        rf"{re.escape(str(tmp_path))} +2.0 kB +1 +\d+% full, .* free",
+        r"/scratch/snapshots +1.0 GB +1 +-",
+    ]:
+        assert re.search(expected, text), text
+    assert len(text.splitlines()) <= 30
+    assert run("status", "--json")["builds"][0]["waiters"][0]["execution"]["run_id"] == "patient"
+    assert re.search(r"(?s)Last progress .*\nWaiting\n.*patient", run("show", claim.id))
+    assert "13 of 24 parts done" in run("ls") and "(part)" not in run("ls")
+
+
+def test_show_and_runs_draw_lineage(run, team):
+    def drawn(*arguments):
+        return re.sub(r"[0-9a-f]{8}  |  \(finalized\)", "", run(*arguments))
+
+    vocabulary = scenes.pipeline(team)
+    assert (
+        "Made from\n└─ corpus\n   ├─ crawl\n   └─ blocklist\n\n"
+        "Used to make\n├─ embeddings\n└─ tokens\n   └─ packed\n"
+    ) in drawn("show", vocabulary.id)
+    assert "packed\n└─ tokens\n   └─ vocabulary\n      └─ corpus\n" in drawn("runs", "lm/train ")
+    (packed,) = run("runs", "lm/train", "--json")["snapshots"]
+    assert packed["branches"][0]["branches"][0]["id"] == vocabulary.id
+    assert "--limit 0" in run("runs", "lm/prepare", "-n", 2)
+    made = run("ls", "--made-from", vocabulary.id[:8], "--json")["snapshots"]
+    assert [snapshot["name"] for snapshot in made] == ["embeddings", "tokens"]
+    failed = run("status", "--json")["failures"][0]["id"]
+    assert "Why its build failed\nValueError: bad image\n  in 0413.png\n" in run("show", failed)

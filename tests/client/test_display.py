@@ -15,6 +15,24 @@ def test_what_would_act_is_spelt_out():
     assert display.printable("données 画像 שלום C:\\x") == "données 画像 שלום C:\\x"
 
 
+def test_joiners_that_belong_to_the_spelling_stay():
+    scotland = "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
+    for text in [
+        "\u062f\u0627\u062f\u0647\u200c\u0647\u0627",
+        "CSV\u200c\u0647\u0627",
+        "\U0001f469\u200d\U0001f52c",
+        scotland,
+    ]:
+        assert display.printable(text) == text
+    assert display.printable("tr\u200dain\u200c\u200c") == r"tr\u200dain\u200c\u200c"
+    assert display.printable("a\U000e0067") == r"a\U000e0067"
+
+
+def test_percentages_are_rounded_but_never_to_none_or_all():
+    shares = [(0, 3), (1, 1000), (2, 3), (999, 1000), (3, 3)]
+    assert [display.percent(*share) for share in shares] == ["0%", "1%", "67%", "99%", "100%"]
+
+
 @given(st.text(st.characters()))
 def test_printable_text_is_one_line_of_utf8(text):
     shown = display.printable(text)

@@ -239,7 +239,7 @@ def test_the_database_itself_refuses_two_winners_or_two_claims(server, calls, he
     database = server.running.registry.database
     connection = database.dialect.connect(writer=True)
     server.stop()
-    insert = "INSERT INTO snapshots VALUES ({0}, '{0}', 'h', '', {1}, 0, 'a', 'c', '')"
+    insert = "INSERT INTO snapshots VALUES ({0}, '{0}', 'h', '', {1}, 0, 'a', 'c', '', 0)"
     connection.execute(insert.format(1, 2))
     for state in (1, 2):
         with pytest.raises(Exception, match=r"(?i)unique"):

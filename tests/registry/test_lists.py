@@ -100,3 +100,15 @@ def test_a_page_takes_little_more_from_the_database_than_it_gives(server, calls,
     page = calls.ListSnapshots()
     assert page.next_page_token and max(fetched) <= len(page.snapshots) + 1
     assert [s.record.graph_hash for s in page.snapshots[:2]] == ["h199", "h198"]
+
+
+@pytest.mark.parametrize("filters", [{"run_id": "job"}, {"state": "finalized"}, {"name": "n"}])
+def test_parts_and_other_snapshots_come_in_one_order(registry, filters):
+    def snapshot(n):
+        large = {f"{k}": "x" * 1000 for k in range(200)}  # so that their size ends a page
+        labels = {"part_of": "n"} if n % 3 else {}
+        return snapreg.Snapshot(record=done(f"h{n}"), name="n", labels=labels, ingredients=large)
+
+    ids = [s.id for s in reversed(registry.register_many(map(snapshot, range(36))))]
+    for page_size in (5, 1000):
+        assert [s.id for s in registry.list_snapshots(**filters, page_size=page_size)] == ids

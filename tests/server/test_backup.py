@@ -50,6 +50,11 @@ def taken(tmp_path_factory):
         registry.reuse("first")
         registry.put_handles([ResourceHandleProto(name="table", hash_code=2**64 - 1)])
         registry.report_memory([SnapShot(action_count=1, size=2)])
+        calls = Calls(server.address)
+        with calls.channel:
+            part = {"part_of": AWKWARD, "part": "0", "part_plan": "ab/9"}
+            calls.claim(calls.start("writer"), "part", labels=part)
+            calls.claim(calls.start("waiter"), "part", wait_seconds=0.001)
         with Load(server.address) as load:
             load.carries_on()
             earlier = list(load.acknowledged)

@@ -23,7 +23,7 @@ from snapreg_server.registry import (
     runs,
     upkeep,
 )
-from snapreg_server.store import history, snapshots
+from snapreg_server.store import history, part_plans, snapshots
 from snapreg_server.store.dialects import dialect_for
 from snapreg_server.store.session import Clock, rendered
 from snapreg_server.store.tables import metadata
@@ -41,17 +41,22 @@ STATE = f"""CASE WHEN i <= 20 THEN {INVALID} WHEN i = 22 THEN {FINALIZED}
     WHEN i % 2 = 0 THEN {DUPLICATE} WHEN i % 10 = 1 THEN {WRITING} ELSE {FINALIZED} END"""
 TERMS = ["run:", "reader:", "name:", "volume:", "feature:", "label:k="]
 FILLERS = [
-    ("snapshots", f"i, long, {HASH}, 'v', {STATE}, i, long, NULLIF(i % 2, 0) || '', body"),
+    (
+        "snapshots",
+        f"i, long, {HASH}, 'v', {STATE}, i, long, NULLIF(i % 2, 0) || '', body, i % 3 / 2",
+    ),
     *[("terms", f"'{kind}' || {RARE}, i") for kind in TERMS],
     ("file_lists", "i, body"),
-    ("readers", "i, long, i"),
+    ("readers", "i, long, i, 1"),
     ("pins", "i, long"),
     ("events", f"i, now, {HASH}, body"),
     ("answers", "now + i, long, body, body"),
     ("executions", f"i, long, {RARE}, '', 1, 1, now, CASE WHEN i <= 20 THEN 0 ELSE now END"),
     ("runs", "i, long"),
     ("handles", f"i, long, {RARE}, long, substr(body, 1, 0)"),
-    ("timelines", "long, now, body"),
+    ("timelines", "long, '', now, body"),
+    ("waiters", "long, 'v', long, long, now, 0"),
+    ("part_plans", "long, 'v', long, 1, i % 2, now + i, body"),
 ]
 
 
@@ -177,7 +182,9 @@ def filters():
         yield {"read_by": value, "feature": "common", "state": DUPLICATE}
         yield {"graph_hash": value, "name": "common", "state": DUPLICATE, "pinned": True}
     yield from ({"state": state} for state in range(7))
+    yield from ({"state": state, "without_parts": True} for state in range(7))
     yield {"pinned": True}
+    yield {"pinned": True, "without_parts": True}
     yield {"pinned": True, "state": FINALIZED, "name": "common"}
 
 
@@ -208,21 +215,31 @@ def a_job(tx, name):
     def mutate(rule, request):
         return tx.run(lambda tx: retries.once(rule, request, tx))
 
-    def claim(graph_hash, volume):
+    def claim(graph_hash, volume, **more):
         request = rpc.ClaimSnapshotRequest(
-            execution_id=name, claim_id=f"c{next(_names)}", graph_hash=graph_hash, volume=volume
+            execution_id=name,
+            claim_id=f"c{next(_names)}",
+            graph_hash=graph_hash,
+            volume=volume,
+            **more,
         )
         return request.claim_id, tx.run(claims.decide, request).snapshot.id
 
     mutate(executions.start, rpc.StartExecutionRequest(execution_id=name, run_id=name))
     claim_id, snapshot_id = claim("common", name)
+    part = {"part": "0", "part_of": name, "part_plan": "ab/2"}
+    claim(name, name, labels=part)
+    claim("common", name, wait_seconds=1)
+    tx.run(queries.get, rpc.GetSnapshotRequest(snapshot_id=snapshot_id))
     held = [{"claim_id": claim_id, "progress": {"elements": 1}}]
     beat = {"held": held, "given_up": [{"claim_id": "x"}], "pin_snapshot_ids": [snapshot_id]}
     mutate(executions.heartbeat, rpc.HeartbeatRequest(execution_id=name, **beat))
     contents = {"files": [{"path": "part"}], "record": {"run_id": "7"}, "request_id": name}
     final = rpc.FinalizeSnapshotRequest(snapshot_id=snapshot_id, **contents)
     mutate(partial(records.finalize, lists=records.take_files([final])), final)
-    claim("common", name)
+    claim("common", name, wait_seconds=1)
+    mutate(claims.undo_reuse, rpc.UndoReuseRequest(snapshot_id=snapshot_id, run_id=name))
+    tx.run(part_plans.unfinished, 5)
     snapshot = tx.run(queries.get, rpc.GetSnapshotRequest(snapshot_id=snapshot_id)).snapshot
     tx.run(snapshots.short_file_list, snapshot, 1)
     tx.run(snapshots.attempts_since, "common", name, snapshot.created_at)

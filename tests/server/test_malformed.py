@@ -207,6 +207,10 @@ class Twins:
             self.grants[calls] = response.snapshot.id
         if method == "BatchLookupByGraphHash":
             response.snapshots.sort(key=lambda snapshot: snapshot.revision)
+        if method == "GetStatus":
+            response.database = ""
+            for volume in (response.total, *response.volumes):
+                volume.saved_seconds = 0
         return "OK", _masked(text_format.MessageToString(response, print_unknown_fields=True))
 
 

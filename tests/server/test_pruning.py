@@ -75,7 +75,12 @@ def test_only_handles_of_runs_that_are_long_over_go(server, calls, database):
 
 def test_a_deleted_snapshot_goes_unless_something_needs_it(server, calls, database):
     deleted(calls, "its input", deleted(calls, "gone"))
-    add(calls, "kept", deleted(calls, "parent", deleted(calls, "grandparent")))
+    add(
+        calls,
+        "kept",
+        deleted(calls, "parent", deleted(calls, "grandparent")),
+        labels={"part_of": "a"},
+    )
     deleted(calls, "collected", deleted(calls, "its source"), recoverable=True, volume="v")
     deleted(calls, "retired", volume="v")
     damaged = add(calls, "damaged", deleted(calls, "source of damaged"), volume="v")
@@ -97,8 +102,9 @@ def test_a_deleted_snapshot_goes_unless_something_needs_it(server, calls, databa
     assert before - names(calls) == {"collected", "its source"}
 
 
-def test_no_row_of_a_pruned_snapshot_is_left(server, calls, database):
-    described = {"labels": {"a": "b"}, "features": {"f": {}}, "files": [{"path": "p"}]}
+@pytest.mark.parametrize("label", ["a", "part_of"])
+def test_no_row_of_a_pruned_snapshot_is_left(server, calls, database, label):
+    described = {"labels": {label: "b"}, "features": {"f": {}}, "files": [{"path": "p"}]}
     made = add(calls, "read", "3" * 32, **described)
     calls.claim(calls.start("reader"), "read")
     calls.EndExecution(execution_id="reader")

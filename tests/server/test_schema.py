@@ -105,7 +105,16 @@ def test_file_lists_from_an_older_schema_are_whole(database):
     old = FileList(files=files).SerializeToString().hex()
     literal = f"x'{old}'" if database.startswith("sqlite") else f"'\\x{old}'"
     sql(database, f"UPDATE file_lists SET body = {literal}")
-    sql(database, "ALTER TABLE status DROP COLUMN skew")
+    for undo in [
+        "ALTER TABLE status DROP COLUMN skew",
+        "ALTER TABLE readers DROP COLUMN reuses",
+        "DROP INDEX snapshots_by_state",
+        "ALTER TABLE snapshots DROP COLUMN is_part",
+        "CREATE INDEX snapshots_by_state ON snapshots (state, created_at)",
+        "DROP TABLE waiters",
+        "DROP TABLE part_plans",
+    ]:
+        sql(database, undo)
     sql(database, "UPDATE snapreg_version SET version_num = '0002'")
     with Server(database) as server:
         found = server.client().get_snapshot(snapshot.id, files=True)

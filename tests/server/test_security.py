@@ -335,7 +335,7 @@ def test_http_obeys_the_same_tls(with_certificates, ours, theirs):
             get(with_certificates, "/metrics", tls=context)
 
 
-def test_loopback_http_refuses_foreign_hosts_and_forbids_scripts(with_tokens):
+def test_loopback_http_refuses_foreign_hosts_and_foreign_scripts(with_tokens):
     hosts = {
         **dict.fromkeys(["localhost", "LOCALHOST:8080", "127.0.0.1:1", "[::1]", "[::1]:80"], 200),
         **dict.fromkeys(["other.example", "localhost.example:7071", "127.0.0.1.example", ""], 421),
@@ -344,7 +344,7 @@ def test_loopback_http_refuses_foreign_hosts_and_forbids_scripts(with_tokens):
         response = get(with_tokens, "/metrics", host=host, authorization=basic(READ))
         assert response.status == status, host
         assert response.headers["content-security-policy"].startswith("default-src 'none'; ")
-        assert "script" not in response.headers["content-security-policy"]
+        assert "; script-src 'self'; " in response.headers["content-security-policy"]
         assert response.headers["x-content-type-options"] == "nosniff"
 
 

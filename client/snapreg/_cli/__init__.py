@@ -2,12 +2,19 @@
 
 import click
 
-from snapreg._cli import changes, exits, runs, show, snapshots, storage
+from snapreg._cli import changes, exits, runs, show, snapshots, status, storage
 
 
 @click.group(
     cls=exits.Group,
-    commands=[*snapshots.COMMANDS, show.show, *runs.COMMANDS, *changes.COMMANDS, *storage.COMMANDS],
+    commands=[
+        status.status,
+        *snapshots.COMMANDS,
+        show.show,
+        *runs.COMMANDS,
+        *changes.COMMANDS,
+        *storage.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=exits.SUMMARY,
 )

@@ -8,6 +8,7 @@ import click
 from snapreg._cli import options, output
 from snapreg._cli.snapshots import title
 from snapreg._client import Client
+from snapreg._common import display
 from snapreg._common.states import state_name
 from snapreg.v1.resources_pb2 import Cursor, Snapshot
 
@@ -17,7 +18,8 @@ _reason = click.option(
 
 
 def _summary(snapshot: Snapshot) -> str:
-    state, reason = state_name(snapshot.state), snapshot.reason and f": {snapshot.reason}"
+    state = state_name(snapshot.state)
+    reason = snapshot.reason and f": {' '.join(display.lines(snapshot.reason))}"
     who = f"{title(snapshot)} (run {snapshot.run_id})"
     return f"{snapshot.id[: output.SHORT_ID]}  {state:9}  {who}{reason}"
 

@@ -49,8 +49,12 @@ def coloured(word: str, width: int) -> str:
     return click.style(word, fg=_COLOURS.get(word)) + " " * (width - len(word))
 
 
+def now() -> int:
+    return time.time_ns() // 1000
+
+
 def age(at: int) -> str:
-    return display.age(at, time.time_ns() // 1000)
+    return display.age(at, now())
 
 
 def when(at: int) -> str:

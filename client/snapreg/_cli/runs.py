@@ -1,13 +1,16 @@
 """`runs` and `handles`."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 import click
 
-from snapreg._cli import options, output
+from snapreg._cli import lineage, options, output
 from snapreg._cli.output import Column
+from snapreg._cli.snapshots import listed
 from snapreg._client import Client
 from snapreg._common import display
+from snapreg.errors import NotFound
 from snapreg.v1 import resources_pb2 as pb
 
 _HANDLE_COLUMNS = [
@@ -19,10 +22,6 @@ _HANDLE_COLUMNS = [
     Column("CONTAINER", text=True, optional=True),
     Column("TYPE", text=True, optional=True),
 ]
-
-
-def liveness(execution: pb.Execution) -> str:
-    return pb.ExecutionState.Name(execution.state).removeprefix("EXECUTION_STATE_").lower()
 
 
 def print_executions(executions: Iterable[pb.Execution]) -> None:
@@ -40,7 +39,7 @@ def print_executions(executions: Iterable[pb.Execution]) -> None:
                 e.run_id,
                 e.host,
                 str(e.pid),
-                liveness(e),
+                display.liveness(e),
                 *map(output.age, (e.renewed_at, e.started_at)),
             ]
             for e in executions
@@ -54,7 +53,7 @@ def print_executions(executions: Iterable[pb.Execution]) -> None:
 def runs(registry: Client, as_json: bool, run_id: str | None, limit: int) -> None:
     """List runs, newest first, or show one.
 
-    `snapreg ls --run-id RUN` lists what a run wrote, and `--read-by RUN` what it reused.
+    One run comes with the snapshots that it built or reused, and what those were made from.
     """
     if not run_id:
         found = registry.list_runs(page_size=options.page_size(limit))
@@ -63,9 +62,14 @@ def runs(registry: Client, as_json: bool, run_id: str | None, limit: int) -> Non
             "runs", found, limit, as_json, columns, lambda r: [r.id, output.age(r.started_at)]
         )
         return
-    run = registry.get_run(run_id)
+    try:
+        run = registry.get_run(run_id)
+    except NotFound:
+        run = registry.get_run(run_id.strip() or run_id)  # it may have been pasted with a space
+    used, more = _used_by(registry, run.run.id, limit)
+    trees = lineage.ancestry(registry, used)
     if as_json:
-        output.document(run)
+        output.document({**output.as_dict(run), "snapshots": lineage.as_json(trees), "more": more})
         return
     memory = ""
     if peak := max(run.memory, key=lambda sample: sample.size, default=None):
@@ -75,6 +79,25 @@ def runs(registry: Client, as_json: bool, run_id: str | None, limit: int) -> Non
     if run.executions:
         output.heading("Executions")
         print_executions(run.executions)
+    if trees:
+        output.heading("Snapshots that it built or reused, and what those were made from")
+        for tree in trees:
+            lineage.print_tree(tree)
+    if more:
+        output.note(f"There are more snapshots than these {limit:,}; --limit 0 shows all.")
+
+
+def _used_by(registry: Client, run_id: str, limit: int) -> tuple[list[pb.Snapshot], bool]:
+    size = options.page_size(limit)
+    read = listed(registry, read_by=run_id, page_size=size)
+    written = listed(registry, run_id=run_id, page_size=size)
+    used: dict[str, pb.Snapshot] = {}
+    for snapshot in chain(read, written):
+        if snapshot.finalized_at and snapshot.id not in used:
+            if len(used) == limit > 0:
+                return list(used.values()), True
+            used[snapshot.id] = snapshot
+    return list(used.values()), False
 
 
 @options.command()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from snapreg._cli import options, output, runs
+from snapreg._cli import activity, lineage, options, output, runs
 from snapreg._cli.output import Column
 from snapreg._client import Client
 from snapreg._common import display, misses, parts, values
@@ -29,13 +29,27 @@ def show(
     found = registry.get_snapshot(snapshot_id, files=files)
     snapshot = found.snapshot
     miss = _miss(registry, snapshot, earlier_id)
+    (made_from,) = lineage.ancestry(registry, [snapshot])
+    used_for = lineage.descendants(registry, snapshot)
     if as_json:
-        output.document({**output.as_dict(found), "miss": miss})
+        trees = {
+            "made_from": lineage.as_json(made_from.branches),
+            "used_to_make": lineage.as_json(used_for.branches),
+        }
+        output.document({**output.as_dict(found), "miss": miss, **trees})
         return
     output.fields(_facts(found))
+    if snapshot.reason:
+        output.heading("Why its build failed" if snapshot.writer.failed else "Reason")
+        for line in display.lines(snapshot.reason):
+            output.line(line)
     if miss:
         output.heading(f"Why {miss['earlier_id'][: output.SHORT_ID]} was not reused")
         output.line(miss["explanation"])
+    if found.waiters:
+        activity.print_waits(((snapshot, waiter) for waiter in found.waiters), output.now())
+    lineage.print_branches("Made from", made_from)
+    lineage.print_branches("Used to make", used_for)
     if found.pinned_by:
         output.heading("Pinned by")
         runs.print_executions(found.pinned_by)
@@ -83,7 +97,6 @@ def _facts(found: GetSnapshotResponse) -> dict[str, str]:
         "Id": snapshot.id,
         "Name": snapshot.name,
         "State": state_name(snapshot.state),
-        "Reason": snapshot.reason,
         "Graph hash": record.graph_hash,
         "Labels": _pairs(snapshot.labels, "="),
         "Location": snapshot.uri,
@@ -97,6 +110,7 @@ def _facts(found: GetSnapshotResponse) -> dict[str, str]:
         "Record's run": record.run_id if record.run_id != snapshot.run_id else "",
         "Writer": _writer(found),
         "Progress": display.progress(snapshot.writer.progress) if writing else "",
+        "Last progress": output.when(snapshot.writer.progressed_at) if writing else "",
         "Created": output.when(record.creation_timestamp),
         "Finalized": output.when(snapshot.finalized_at),
         "Last used": output.when(snapshot.used_at),
@@ -115,4 +129,4 @@ def _writer(found: GetSnapshotResponse) -> str:
     who = f"pid {writer.pid} on {writer.host}"
     if not execution.id:
         return who
-    return f"{who}, {runs.liveness(execution)}, last heard {output.age(execution.renewed_at)}"
+    return f"{who}, {display.liveness(execution)}, last heard {output.age(execution.renewed_at)}"

@@ -6,15 +6,18 @@ from datetime import UTC, datetime, timedelta
 
 import humanize
 
-from snapreg.v1.resources_pb2 import Progress
+from snapreg.v1.resources_pb2 import Execution, ExecutionState, Progress, Writer
 from snapreg.v1.tensorflow_pb2 import DataType, TensorShapeProto
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = [("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)]
 _DTYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
-_NOT_PLAIN = re.compile("[^ -~]")
+_REGION_FLAG = "\N{WAVING BLACK FLAG}[\U000e0061-\U000e007a]{5}\N{CANCEL TAG}"  # as Scotland's
+_NOT_PLAIN = re.compile(f"{_REGION_FLAG}|[^ -~]")
 # Controls, format characters such as bidi overrides, lone surrogates, and line separators.
 _UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+_DIGEST = re.compile("([0-9a-fA-F]{12})[0-9a-fA-F]{20,}")
 
 
 def printable(text: str) -> str:
@@ -24,9 +27,33 @@ def printable(text: str) -> str:
 
 def _visible(match: re.Match[str]) -> str:
     character = match[0]
-    if unicodedata.category(character) in _UNSEEN:
-        return character.encode("unicode_escape").decode()
-    return character
+    if _shows(character[0]):
+        return character
+    if character in _JOINERS:  # part of the spelling in Persian and Indic scripts, and of emoji
+        around = match.string[max(0, match.start() - 1) : match.end() + 1]
+        if any(_shows(neighbour) and not neighbour.isascii() for neighbour in around):
+            return character
+    return character.encode("unicode_escape").decode()
+
+
+def _shows(character: str) -> bool:
+    return unicodedata.category(character) not in _UNSEEN
+
+
+def lines(text: str) -> list[str]:
+    """Of a text that may well have several, such as an error. There is at least one."""
+    return re.split("\r?\n", text.strip().expandtabs(4))
+
+
+def short_hash(graph_hash: str) -> str:
+    """Cuts only digests, since a key that somebody spelt out may differ at its very end."""
+    return _DIGEST.sub(r"\1…", graph_hash)
+
+
+def percent(part: int, whole: int) -> str:
+    """Rounded, but "0%" means none and "100%" all."""
+    rounded = (200 * part + whole) // (2 * whole)
+    return f"{min(99, max(1, rounded)) if 0 < part < whole else rounded}%"
 
 
 def size(count: float) -> str:
@@ -68,12 +95,21 @@ def progress(done: Progress) -> str:
     """Such as "250 of 1,000 elements (25%), 1.5 GB"; empty until the writer reports."""
     parts = []
     if total := done.total_elements:
-        parts.append(f"{done.elements:,} of {total:,} elements ({100 * done.elements // total}%)")
+        parts.append(f"{done.elements:,} of {total:,} elements ({percent(done.elements, total)})")
     elif done.elements:
         parts.append(f"{done.elements:,} element{'s' * (done.elements != 1)}")
     if done.bytes:
         parts.append(size(done.bytes))
     return ", ".join(parts)
+
+
+def last_progress(writer: Writer, now: int) -> str:
+    """A heartbeat shows only that the process runs. This shows whether its build moves."""
+    return f"last progress {age(writer.progressed_at, now)}" if writer.progressed_at else ""
+
+
+def liveness(execution: Execution) -> str:
+    return ExecutionState.Name(execution.state).removeprefix("EXECUTION_STATE_").lower()
 
 
 def dtype_name(dtype: DataType.ValueType) -> str:

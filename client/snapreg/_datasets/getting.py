@@ -28,12 +28,12 @@ from snapreg._keys.watching import note_inputs
 from snapreg._keys.workers import refuse_to_wait_for_parent
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient
-from snapreg._rpc.retries import OUTAGE_TIMEOUT
+from snapreg._rpc.retries import OUTAGE_TIMEOUT, new_id
 from snapreg._rpc.session import Pin, release_all
 from snapreg._storage.base import Root
 from snapreg._storage.sealed import COPY_LABEL
-from snapreg.errors import Busy, Damaged, InvalidArgument, LeaseLost, NotFound, Unavailable
-from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
+from snapreg.errors import Busy, Damaged, Error, InvalidArgument, LeaseLost, NotFound, Unavailable
+from snapreg.v1.registry_pb2 import ClaimSnapshotRequest, UndoReuseRequest
 from snapreg.v1.resources_pb2 import Snapshot
 
 log = logging.getLogger("snapreg")
@@ -78,13 +78,25 @@ def get_existing(registry: RegistryClient, root: Root, graph_hash: str) -> Direc
         snapshot = attempt.snapshot
         if not (problem := reuse.checked(registry, root, snapshot).problem):
             return _directory(registry, root, root.locate(snapshot.path), snapshot, attempt.pin)
-        if attempt.pin:
-            attempt.pin.release()
+        _give_back(registry, snapshot, attempt.pin, reuse_only=True)
         if volumes.current(root) == volume and not retirement.recover_key(
             registry, root, graph_hash, volume
         ):
             raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
     raise NotFound(f"{root.uri} holds no snapshots")
+
+
+def _give_back(
+    registry: RegistryClient, snapshot: Snapshot, pin: Pin | None, *, reuse_only: bool
+) -> None:
+    """The registry gave this snapshot for reuse, and it turned out to be of no use."""
+    request = UndoReuseRequest(
+        snapshot_id=snapshot.id, run_id=registry.run_id, reuse_only=reuse_only, request_id=new_id()
+    )
+    with suppress(Error):  # only the counts would lose by it
+        registry._run(registry._session.call("UndoReuse", request))
+    if pin:
+        pin.release()
 
 
 def _enter(registry: RegistryClient, root: Root, volume: str) -> None:
@@ -246,17 +258,14 @@ class Getter:
         if condition.problem:
             log.warning("snapshot %s cannot be used: %s", snapshot.id, condition.problem)
             self.volume = volumes.current(self._root) or self.volume
-            if pin:
-                pin.release()
+            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         if key := recorded.further_key(self._root, as_key(recipe.key), snapshot):
             self._further[snapshot.record.graph_hash] = key
-            if pin:
-                pin.release()
+            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         if recipe.rebuild and self._rebuild.retire_if_old(snapshot):
-            if pin:
-                pin.release()
+            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         moves.return_home(self._registry, self._root, snapshot)
         condition.has_additions &= recipe.lists_files

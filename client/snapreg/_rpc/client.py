@@ -472,7 +472,7 @@ class RegistryClient(BaseClient):
         return self._items(operations.list_handles(self._session, run_id, page_size))
 
     def report_memory(self, samples: Iterable[Message] | Message) -> None:
-        """Adds to this run's memory timeline. Past 1,000 samples it is thinned, keeping peaks.
+        """Adds to this run's memory timeline. Past 1,000 samples it is thinned, keeping its range.
 
         Args:
             samples: SnapShot messages, or a MemoryDump.

@@ -1,5 +1,7 @@
 """A plan for each operation. `client.py` documents them; both clients only run them."""
 
+import os
+import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
@@ -151,7 +153,10 @@ def report_memory(session: Session, samples: Iterable[Message] | Message) -> Pla
         samples = [samples] if is_a(SnapShot, samples) else ours(MemoryDump, samples).snap_shot
     for batch in batches([ours(SnapShot, sample) for sample in samples]):
         request = rpc.ReportMemoryRequest(
-            run_id=session.settings.run_id, samples=batch, request_id=new_id()
+            run_id=session.settings.run_id,
+            process=f"{socket.gethostname()}, pid {os.getpid()}",
+            samples=batch,
+            request_id=new_id(),
         )
         yield from session.call("ReportMemory", request)
 

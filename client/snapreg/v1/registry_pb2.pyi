@@ -334,6 +334,7 @@ class GetSnapshotResponse(_message.Message):
     EXECUTION_FIELD_NUMBER: _builtins.int
     READERS_FIELD_NUMBER: _builtins.int
     PINNED_BY_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def snapshot(self) -> _resources_pb2.Snapshot: ...
     @_builtins.property
@@ -348,6 +349,10 @@ class GetSnapshotResponse(_message.Message):
     def pinned_by(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Execution]:
         """The executions that pin it; up to 1,000."""
 
+    @_builtins.property
+    def waiters(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Waiter]:
+        """If it is a claim in force, who waits for it, longest first; up to 1,000."""
+
     def __init__(
         self,
         *,
@@ -355,10 +360,11 @@ class GetSnapshotResponse(_message.Message):
         execution: _resources_pb2.Execution | None = ...,
         readers: _abc.Iterable[_resources_pb2.Reader] | None = ...,
         pinned_by: _abc.Iterable[_resources_pb2.Execution] | None = ...,
+        waiters: _abc.Iterable[_resources_pb2.Waiter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "pinned_by", b"pinned_by", "readers", b"readers", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "pinned_by", b"pinned_by", "readers", b"readers", "snapshot", b"snapshot", "waiters", b"waiters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,6 +410,7 @@ class ListSnapshotsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     MADE_FROM_FIELD_NUMBER: _builtins.int
+    WITHOUT_PARTS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Matches `Snapshot.run_id` or `Snapshot.record.run_id`."""
     read_by: _builtins.str
@@ -423,7 +430,9 @@ class ListSnapshotsRequest(_message.Message):
     page_size: _builtins.int
     page_token: _builtins.str
     made_from: _builtins.str
-    """The id of one of its `inputs`."""
+    """The id of one of its `inputs` or `parts.inputs`."""
+    without_parts: _builtins.bool
+    """Leave out the parts of datasets, which have the label "part_of"."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
@@ -443,10 +452,11 @@ class ListSnapshotsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         made_from: _builtins.str = ...,
+        without_parts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "made_from", b"made_from", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_before", b"created_before", "created_since", b"created_since", "feature", b"feature", "graph_hash", b"graph_hash", "labels", b"labels", "made_from", b"made_from", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "pinned", b"pinned", "read_by", b"read_by", "run_id", b"run_id", "state", b"state", "volume", b"volume", "without_parts", b"without_parts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -788,7 +798,9 @@ class ClaimSnapshotRequest(_message.Message):
     volume: _builtins.str
     """Matched exactly: the empty volume is a volume of its own."""
     wait_seconds: _builtins.float
-    """How long to wait, up to 3,600, before answering BUSY. BUSY may come sooner; ask again."""
+    """How long to wait, up to 3,600, before answering BUSY. BUSY may come sooner; ask again.
+    The execution is listed as a waiter until it gets another answer, or gives the claim up.
+    """
     reuse_only: _builtins.bool
     """Reuse or answer MISSING; never write or wait."""
     include_files: _builtins.bool
@@ -859,6 +871,50 @@ class ClaimSnapshotResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClaimSnapshotResponse: _TypeAlias = ClaimSnapshotResponse  # noqa: Y015
+
+@_typing.final
+class UndoReuseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    REUSE_ONLY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    snapshot_id: _builtins.str
+    run_id: _builtins.str
+    reuse_only: _builtins.bool
+    """As in the claim."""
+    request_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        snapshot_id: _builtins.str = ...,
+        run_id: _builtins.str = ...,
+        reuse_only: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "reuse_only", b"reuse_only", "run_id", b"run_id", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UndoReuseRequest: _TypeAlias = UndoReuseRequest  # noqa: Y015
+
+@_typing.final
+class UndoReuseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UndoReuseResponse: _TypeAlias = UndoReuseResponse  # noqa: Y015
 
 @_typing.final
 class AbortSnapshotRequest(_message.Message):
@@ -1290,8 +1346,11 @@ class ReportMemoryRequest(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     request_id: _builtins.str
+    process: _builtins.str
+    """Optional: a name for the process that they are of. It then has a timeline of its own too."""
     @_builtins.property
     def samples(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.SnapShot]:
         """Up to 1,000."""
@@ -1302,10 +1361,11 @@ class ReportMemoryRequest(_message.Message):
         run_id: _builtins.str = ...,
         samples: _abc.Iterable[_tensorflow_pb2.SnapShot] | None = ...,
         request_id: _builtins.str = ...,
+        process: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "run_id", b"run_id", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "request_id", b"request_id", "run_id", b"run_id", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1352,6 +1412,7 @@ class GetRunResponse(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     EXECUTIONS_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    TIMELINES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def run(self) -> _resources_pb2.Run: ...
     @_builtins.property
@@ -1360,7 +1421,11 @@ class GetRunResponse(_message.Message):
 
     @_builtins.property
     def memory(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.SnapShot]:
-        """By rising `action_count`."""
+        """Of all its processes, by rising `action_count`."""
+
+    @_builtins.property
+    def timelines(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Timeline]:
+        """Of the first eight processes, by name."""
 
     def __init__(
         self,
@@ -1368,10 +1433,11 @@ class GetRunResponse(_message.Message):
         run: _resources_pb2.Run | None = ...,
         executions: _abc.Iterable[_resources_pb2.Execution] | None = ...,
         memory: _abc.Iterable[_tensorflow_pb2.SnapShot] | None = ...,
+        timelines: _abc.Iterable[_resources_pb2.Timeline] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["executions", b"executions", "memory", b"memory", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executions", b"executions", "memory", b"memory", "run", b"run", "timelines", b"timelines"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1421,6 +1487,93 @@ class ListRunsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListRunsResponse: _TypeAlias = ListRunsResponse  # noqa: Y015
+
+@_typing.final
+class GetStatusRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
+
+@_typing.final
+class GetStatusResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    DATABASE_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
+    DATASETS_FIELD_NUMBER: _builtins.int
+    LIVE_WRITERS_FIELD_NUMBER: _builtins.int
+    LAPSED_WRITERS_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
+    MORE_CLAIMS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    VOLUME_COUNT_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """The server's release, and "sqlite" or "postgresql"."""
+    database: _builtins.str
+    now: _builtins.int
+    live_writers: _builtins.int
+    """Counts over all claims in force, unless `more_claims` says that only about 1,000 were counted."""
+    lapsed_writers: _builtins.int
+    waiters: _builtins.int
+    more_claims: _builtins.bool
+    volume_count: _builtins.int
+    @_builtins.property
+    def builds(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Build]:
+        """Up to 50, the most awaited first. Those of parts are in `datasets` instead."""
+
+    @_builtins.property
+    def datasets(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.UnfinishedDataset]:
+        """Up to 20 that are being built, or were within a day."""
+
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Snapshot]:
+        """Builds that raised, of the latest 100 abandoned; up to 5, without their ingredients."""
+
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_resources_pb2.Volume]:
+        """The largest 20."""
+
+    @_builtins.property
+    def total(self) -> _resources_pb2.Volume:
+        """The sums over all volumes."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.str = ...,
+        database: _builtins.str = ...,
+        now: _builtins.int = ...,
+        builds: _abc.Iterable[_resources_pb2.Build] | None = ...,
+        datasets: _abc.Iterable[_resources_pb2.UnfinishedDataset] | None = ...,
+        live_writers: _builtins.int = ...,
+        lapsed_writers: _builtins.int = ...,
+        waiters: _builtins.int = ...,
+        more_claims: _builtins.bool = ...,
+        failures: _abc.Iterable[_resources_pb2.Snapshot] | None = ...,
+        volumes: _abc.Iterable[_resources_pb2.Volume] | None = ...,
+        volume_count: _builtins.int = ...,
+        total: _resources_pb2.Volume | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "database", b"database", "datasets", b"datasets", "failures", b"failures", "lapsed_writers", b"lapsed_writers", "live_writers", b"live_writers", "more_claims", b"more_claims", "now", b"now", "total", b"total", "version", b"version", "volume_count", b"volume_count", "volumes", b"volumes", "waiters", b"waiters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
 
 @_typing.final
 class GetTimeRequest(_message.Message):

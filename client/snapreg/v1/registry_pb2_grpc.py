@@ -104,6 +104,11 @@ class RegistryServiceStub:
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.ClaimSnapshotRequest.SerializeToString,
                 response_deserializer=snapreg_dot_v1_dot_registry__pb2.ClaimSnapshotResponse.FromString,
                 _registered_method=True)
+        self.UndoReuse = channel.unary_unary(
+                '/snapreg.v1.RegistryService/UndoReuse',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.UndoReuseRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.UndoReuseResponse.FromString,
+                _registered_method=True)
         self.AbortSnapshot = channel.unary_unary(
                 '/snapreg.v1.RegistryService/AbortSnapshot',
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.AbortSnapshotRequest.SerializeToString,
@@ -158,6 +163,11 @@ class RegistryServiceStub:
                 '/snapreg.v1.RegistryService/ListRuns',
                 request_serializer=snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.SerializeToString,
                 response_deserializer=snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.FromString,
+                _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/snapreg.v1.RegistryService/GetStatus',
+                request_serializer=snapreg_dot_v1_dot_registry__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=snapreg_dot_v1_dot_registry__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
         self.GetTime = channel.unary_unary(
                 '/snapreg.v1.RegistryService/GetTime',
@@ -279,6 +289,14 @@ class RegistryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UndoReuse(self, request, context):
+        """Takes back a claim's REUSE that proved useless, as when a file is missing. It no longer counts as
+        a hit, as time saved, or towards the run's being a reader. The pin stays. Errors: NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def AbortSnapshot(self, request, context):
         """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
         Errors: NOT_FOUND; WRONG_STATE if it has finished.
@@ -349,7 +367,7 @@ class RegistryServiceServicer:
 
     def ReportMemory(self, request, context):
         """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
-        samples it is thinned, keeping the first, the last and the peak of each stretch.
+        samples it is thinned, keeping the first, the last, and each stretch's least and greatest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -364,6 +382,13 @@ class RegistryServiceServicer:
 
     def ListRuns(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """Says who is writing and waiting, on any replica, what has failed, and what each volume holds.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -447,6 +472,11 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.ClaimSnapshotRequest.FromString,
                     response_serializer=snapreg_dot_v1_dot_registry__pb2.ClaimSnapshotResponse.SerializeToString,
             ),
+            'UndoReuse': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndoReuse,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.UndoReuseRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.UndoReuseResponse.SerializeToString,
+            ),
             'AbortSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.AbortSnapshot,
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.AbortSnapshotRequest.FromString,
@@ -501,6 +531,11 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.ListRuns,
                     request_deserializer=snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.FromString,
                     response_serializer=snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=snapreg_dot_v1_dot_registry__pb2.GetStatusRequest.FromString,
+                    response_serializer=snapreg_dot_v1_dot_registry__pb2.GetStatusResponse.SerializeToString,
             ),
             'GetTime': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTime,
@@ -836,6 +871,33 @@ class RegistryService:
             _registered_method=True)
 
     @staticmethod
+    def UndoReuse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/snapreg.v1.RegistryService/UndoReuse',
+            snapreg_dot_v1_dot_registry__pb2.UndoReuseRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.UndoReuseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def AbortSnapshot(request,
             target,
             options=(),
@@ -1122,6 +1184,33 @@ class RegistryService:
             '/snapreg.v1.RegistryService/ListRuns',
             snapreg_dot_v1_dot_registry__pb2.ListRunsRequest.SerializeToString,
             snapreg_dot_v1_dot_registry__pb2.ListRunsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/snapreg.v1.RegistryService/GetStatus',
+            snapreg_dot_v1_dot_registry__pb2.GetStatusRequest.SerializeToString,
+            snapreg_dot_v1_dot_registry__pb2.GetStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

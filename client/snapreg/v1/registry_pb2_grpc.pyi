@@ -88,6 +88,10 @@ class RegistryServiceStub:
     Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
     BUILD_FAILED, see `waiting_since`.
     """
+    UndoReuse: _grpc.UnaryUnaryMultiCallable[_registry_pb2.UndoReuseRequest, _registry_pb2.UndoReuseResponse]
+    """Takes back a claim's REUSE that proved useless, as when a file is missing. It no longer counts as
+    a hit, as time saved, or towards the run's being a reader. The pin stays. Errors: NOT_FOUND.
+    """
     AbortSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.AbortSnapshotRequest, _registry_pb2.AbortSnapshotResponse]
     """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
     Errors: NOT_FOUND; WRONG_STATE if it has finished.
@@ -125,11 +129,13 @@ class RegistryServiceStub:
     """Lists handles in the order they were first put."""
     ReportMemory: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ReportMemoryRequest, _registry_pb2.ReportMemoryResponse]
     """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
-    samples it is thinned, keeping the first, the last and the peak of each stretch.
+    samples it is thinned, keeping the first, the last, and each stretch's least and greatest.
     """
     GetRun: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetRunRequest, _registry_pb2.GetRunResponse]
     """Gives a run's executions and memory timeline. Errors: NOT_FOUND."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_registry_pb2.ListRunsRequest, _registry_pb2.ListRunsResponse]
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetStatusRequest, _registry_pb2.GetStatusResponse]
+    """Says who is writing and waiting, on any replica, what has failed, and what each volume holds."""
     GetTime: _grpc.UnaryUnaryMultiCallable[_registry_pb2.GetTimeRequest, _registry_pb2.GetTimeResponse]
     """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
     Exchange: _grpc.StreamStreamMultiCallable[_registry_pb2.ExchangeRequest, _registry_pb2.ExchangeResponse]
@@ -203,6 +209,10 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     Errors: EXECUTION_ENDED; WRONG_STATE in place of a grant, if a heartbeat gave this claim up;
     BUILD_FAILED, see `waiting_since`.
     """
+    UndoReuse: _aio.UnaryUnaryMultiCallable[_registry_pb2.UndoReuseRequest, _registry_pb2.UndoReuseResponse]  # type: ignore[assignment]
+    """Takes back a claim's REUSE that proved useless, as when a file is missing. It no longer counts as
+    a hit, as time saved, or towards the run's being a reader. The pin stays. Errors: NOT_FOUND.
+    """
     AbortSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.AbortSnapshotRequest, _registry_pb2.AbortSnapshotResponse]  # type: ignore[assignment]
     """Makes a WRITING snapshot ABANDONED and frees its key. Aborting again succeeds.
     Errors: NOT_FOUND; WRONG_STATE if it has finished.
@@ -240,11 +250,13 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     """Lists handles in the order they were first put."""
     ReportMemory: _aio.UnaryUnaryMultiCallable[_registry_pb2.ReportMemoryRequest, _registry_pb2.ReportMemoryResponse]  # type: ignore[assignment]
     """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
-    samples it is thinned, keeping the first, the last and the peak of each stretch.
+    samples it is thinned, keeping the first, the last, and each stretch's least and greatest.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetRunRequest, _registry_pb2.GetRunResponse]  # type: ignore[assignment]
     """Gives a run's executions and memory timeline. Errors: NOT_FOUND."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_registry_pb2.ListRunsRequest, _registry_pb2.ListRunsResponse]  # type: ignore[assignment]
+    GetStatus: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetStatusRequest, _registry_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """Says who is writing and waiting, on any replica, what has failed, and what each volume holds."""
     GetTime: _aio.UnaryUnaryMultiCallable[_registry_pb2.GetTimeRequest, _registry_pb2.GetTimeResponse]  # type: ignore[assignment]
     """Gives the time by the registry's clock, the only one to compare its `*_at` fields with."""
     Exchange: _aio.StreamStreamMultiCallable[_registry_pb2.ExchangeRequest, _registry_pb2.ExchangeResponse]  # type: ignore[assignment]
@@ -383,6 +395,16 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def UndoReuse(
+        self,
+        request: _registry_pb2.UndoReuseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.UndoReuseResponse, _abc.Awaitable[_registry_pb2.UndoReuseResponse]]:
+        """Takes back a claim's REUSE that proved useless, as when a file is missing. It no longer counts as
+        a hit, as time saved, or towards the run's being a reader. The pin stays. Errors: NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
     def AbortSnapshot(
         self,
         request: _registry_pb2.AbortSnapshotRequest,
@@ -472,7 +494,7 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.ReportMemoryResponse, _abc.Awaitable[_registry_pb2.ReportMemoryResponse]]:
         """Adds samples to a run's timeline, which keeps the largest for each `action_count`. Past 1,000
-        samples it is thinned, keeping the first, the last and the peak of each stretch.
+        samples it is thinned, keeping the first, the last, and each stretch's least and greatest.
         """
 
     @_abc_1.abstractmethod
@@ -489,6 +511,14 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _registry_pb2.ListRunsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.ListRunsResponse, _abc.Awaitable[_registry_pb2.ListRunsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetStatus(
+        self,
+        request: _registry_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.GetStatusResponse, _abc.Awaitable[_registry_pb2.GetStatusResponse]]:
+        """Says who is writing and waiting, on any replica, what has failed, and what each volume holds."""
 
     @_abc_1.abstractmethod
     def GetTime(

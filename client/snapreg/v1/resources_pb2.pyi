@@ -176,6 +176,7 @@ class Snapshot(_message.Message):
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     WRITER_FIELD_NUMBER: _builtins.int
     RECOVERABLE_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """32 lower-case hex digits, random unless the caller of RegisterSnapshots chose them."""
     volume: _builtins.str
@@ -242,6 +243,10 @@ class Snapshot(_message.Message):
     def writer(self) -> Global___Writer:
         """Set if it began as a claim."""
 
+    @_builtins.property
+    def parts(self) -> Global___Parts:
+        """Set when it is finalized with the format "snapreg-parts/1", whose `inputs` are its parts."""
+
     def __init__(
         self,
         *,
@@ -271,14 +276,43 @@ class Snapshot(_message.Message):
         total_bytes: _builtins.int = ...,
         writer: Global___Writer | None = ...,
         recoverable: _builtins.bool = ...,
+        parts: Global___Parts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "record", b"record", "writer", b"writer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "parts", b"parts", "record", b"record", "writer", b"writer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "inputs", b"inputs", "labels", b"labels", "metadata", b"metadata", "name", b"name", "path", b"path", "reason", b"reason", "record", b"record", "recoverable", b"recoverable", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_digest", b"content_digest", "created_at", b"created_at", "features", b"features", "file_count", b"file_count", "files", b"files", "finalized_at", b"finalized_at", "format", b"format", "id", b"id", "ingredients", b"ingredients", "inputs", b"inputs", "labels", b"labels", "metadata", b"metadata", "name", b"name", "parts", b"parts", "path", b"path", "reason", b"reason", "record", b"record", "recoverable", b"recoverable", "reuse_count", b"reuse_count", "revision", b"revision", "run_id", b"run_id", "state", b"state", "total_bytes", b"total_bytes", "uri", b"uri", "used_at", b"used_at", "volume", b"volume", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class Parts(_message.Message):
+    """What a dataset's parts have together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUILD_SECONDS_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    build_seconds: _builtins.float
+    """Each one's time from claim to finalize, added up."""
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the snapshots that they were made from; the first 1,000."""
+
+    def __init__(
+        self,
+        *,
+        build_seconds: _builtins.float = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_seconds", b"build_seconds", "inputs", b"inputs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parts: _TypeAlias = Parts  # noqa: Y015
 
 @_typing.final
 class File(_message.Message):
@@ -491,6 +525,184 @@ class Run(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Timeline(_message.Message):
+    """The memory samples of one process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROCESS_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    process: _builtins.str
+    @_builtins.property
+    def samples(self) -> _containers.RepeatedCompositeFieldContainer[_tensorflow_pb2.SnapShot]:
+        """By rising `action_count`."""
+
+    def __init__(
+        self,
+        *,
+        process: _builtins.str = ...,
+        samples: _abc.Iterable[_tensorflow_pb2.SnapShot] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timeline: _TypeAlias = Timeline  # noqa: Y015
+
+@_typing.final
+class Waiter(_message.Message):
+    """A process that waits for another's claim."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    BEGAN_AT_FIELD_NUMBER: _builtins.int
+    began_at: _builtins.int
+    @_builtins.property
+    def execution(self) -> Global___Execution: ...
+    def __init__(
+        self,
+        *,
+        execution: Global___Execution | None = ...,
+        began_at: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began_at", b"began_at", "execution", b"execution"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Waiter: _TypeAlias = Waiter  # noqa: Y015
+
+@_typing.final
+class Build(_message.Message):
+    """A claim in force."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
+    WAITER_COUNT_FIELD_NUMBER: _builtins.int
+    waiter_count: _builtins.int
+    @_builtins.property
+    def snapshot(self) -> Global___Snapshot:
+        """Without its ingredients."""
+
+    @_builtins.property
+    def execution(self) -> Global___Execution: ...
+    @_builtins.property
+    def waiters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Waiter]:
+        """The 100 that have waited longest."""
+
+    def __init__(
+        self,
+        *,
+        snapshot: Global___Snapshot | None = ...,
+        execution: Global___Execution | None = ...,
+        waiters: _abc.Iterable[Global___Waiter] | None = ...,
+        waiter_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution", "snapshot", b"snapshot", "waiter_count", b"waiter_count", "waiters", b"waiters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Build: _TypeAlias = Build  # noqa: Y015
+
+@_typing.final
+class UnfinishedDataset(_message.Message):
+    """A dataset that lacks some of its parts. The registry learns of it from the labels of their
+    claims: "part_of" is its name, "part" an index from 0, and "part_plan" is "ID/COUNT".
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    PART_COUNT_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    UPDATED_AT_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    volume: _builtins.str
+    part_count: _builtins.int
+    done: _builtins.bytes
+    """A bit for each part that a job has built or reused. Part 0 is the first byte's lowest bit."""
+    updated_at: _builtins.int
+    """When a part was last claimed or done."""
+    @_builtins.property
+    def builds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Build]:
+        """By index."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        volume: _builtins.str = ...,
+        part_count: _builtins.int = ...,
+        done: _builtins.bytes = ...,
+        updated_at: _builtins.int = ...,
+        builds: _abc.Iterable[Global___Build] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["builds", b"builds", "done", b"done", "name", b"name", "part_count", b"part_count", "updated_at", b"updated_at", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnfinishedDataset: _TypeAlias = UnfinishedDataset  # noqa: Y015
+
+@_typing.final
+class Volume(_message.Message):
+    """Running totals of one volume."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    FINALIZED_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    SAVED_SECONDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    root: _builtins.str
+    """For a directory: its path, as a recent writer on `host` saw it."""
+    host: _builtins.str
+    finalized: _builtins.int
+    bytes: _builtins.float
+    """Of every finished snapshot that has not been deleted."""
+    hits: _builtins.int
+    """Claims that were reused, and that were granted. A dataset in parts counts once."""
+    misses: _builtins.int
+    saved_seconds: _builtins.float
+    """The build time of each reused snapshot, once for each reuse."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        root: _builtins.str = ...,
+        host: _builtins.str = ...,
+        finalized: _builtins.int = ...,
+        bytes: _builtins.float = ...,
+        hits: _builtins.int = ...,
+        misses: _builtins.int = ...,
+        saved_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "finalized", b"finalized", "hits", b"hits", "host", b"host", "id", b"id", "misses", b"misses", "root", b"root", "saved_seconds", b"saved_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Volume: _TypeAlias = Volume  # noqa: Y015
 
 @_typing.final
 class ResourceHandle(_message.Message):

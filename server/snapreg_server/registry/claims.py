@@ -4,11 +4,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from snapreg._common import limits
+from snapreg._common.parts import is_part
 from snapreg.errors import BuildFailed, WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, Writer
 from snapreg.v1.tensorflow_pb2 import SnapshotMetadataRecord
-from snapreg_server.registry import leases, states
+from snapreg_server.registry import leases, parts, states, waiting
 from snapreg_server.store import executions, history, snapshots, uses
 from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import SECOND
@@ -26,6 +27,16 @@ class Decision(NamedTuple):
 
 
 def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool = False) -> Decision:
+    decision = _decide(tx, request, waited)
+    if decision.outcome != rpc.CLAIM_OUTCOME_BUSY:
+        if request.wait_seconds or request.waiting_since:
+            waiting.end(tx, request)
+    elif request.wait_seconds and not waited:
+        waiting.begin(tx, request)
+    return decision
+
+
+def _decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, waited: bool) -> Decision:
     claimant = leases.require_open(tx, request.execution_id)
     key = (request.graph_hash, request.volume)
     is_first = not snapshots.has_unfinalized(tx, request.graph_hash)
@@ -35,8 +46,8 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
 
     if snapshot := snapshots.finalized(tx, *key):
         reuse(tx, snapshot, claimant)
-        build_time = max(0, snapshot.finalized_at - snapshot.created_at)
-        tx.tally(snapshot.volume, hits=1, saved_seconds=build_time / SECOND)
+        _count_hit(tx, snapshot, claimant.run_id, request.reuse_only, 1)
+        parts.note(tx, request.labels, request.volume, done=True)
         return Decision(rpc.CLAIM_OUTCOME_REUSE, snapshot)
     if request.reuse_only:
         return Decision(rpc.CLAIM_OUTCOME_MISSING)
@@ -94,6 +105,28 @@ def reuse(tx: Transaction, snapshot: Snapshot, reader: Lease) -> None:
     uses.add_reader(tx, snapshot, reader.run_id)
 
 
+def undo_reuse(tx: Transaction, request: rpc.UndoReuseRequest) -> rpc.UndoReuseResponse:
+    snapshot = states.require(tx, request.snapshot_id)
+    if uses.undo_read(tx, snapshot, request.run_id):
+        snapshot.reuse_count -= 1
+        snapshots.save(tx, snapshot)
+        _count_hit(tx, snapshot, request.run_id, request.reuse_only, -1)
+    return rpc.UndoReuseResponse()
+
+
+def _count_hit(
+    tx: Transaction, snapshot: Snapshot, run_id: str, reuse_only: bool, times: int
+) -> None:
+    hits, saved = 1, parts.build_seconds(snapshot)
+    if is_part(snapshot):  # its whole is the hit or the miss
+        hits = 0
+        if snapshot.run_id == run_id:  # the run has only collected its own work
+            saved = 0
+    elif reuse_only:  # a job that offers to write a whole has been counted for each part
+        saved += snapshot.parts.build_seconds
+    tx.tally(snapshot.volume, hits=times * hits, saved_seconds=times * saved)
+
+
 def refuse_later(tx: Transaction, execution_id: str, claim_id: str) -> None:
     """A given-up claim may still be on its way, and nobody would hear of its grant."""
     mark = _given_up(execution_id, claim_id)
@@ -121,5 +154,6 @@ def _grant(tx: Transaction, request: rpc.ClaimSnapshotRequest, writer: Lease) ->
         writer=Writer(execution_id=writer.id, host=writer.host, pid=writer.pid),
     )
     snapshots.add(tx, [snapshot], request.claim_id)
-    tx.tally(snapshot.volume, misses=1)
+    tx.tally(snapshot.volume, misses=not is_part(snapshot))
+    parts.note(tx, request.labels, request.volume, done=False)
     return snapshot

@@ -7,7 +7,7 @@ from snapreg.errors import AlreadyExists
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot
 from snapreg_server.registry import claims, leases, states
-from snapreg_server.store import executions, runs, snapshots, uses
+from snapreg_server.store import executions, runs, snapshots, uses, waiters
 from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import SECOND
 from snapreg_server.store.transaction import Transaction
@@ -43,6 +43,7 @@ def heartbeat(tx: Transaction, request: rpc.HeartbeatRequest) -> rpc.HeartbeatRe
             in_force.setdefault(claim.id, []).append(claim.snapshot)
     for given_up in request.given_up:
         claims.refuse_later(tx, lease.id, given_up.claim_id)
+        waiters.stop(tx, lease.id, given_up.claim_id)
         for snapshot in in_force.pop(given_up.claim_id, []):
             snapshot.writer.failed = given_up.failed
             states.move(tx, snapshot, states.ABANDONED, given_up.reason or "given up")
@@ -75,4 +76,5 @@ def close(tx: Transaction, lease: Lease, reason: str) -> None:
     for claim in snapshots.claims_of_execution(tx, lease.id):
         states.move(tx, claim.snapshot, states.ABANDONED, reason)
     uses.unpin_all(tx, lease.id)
+    waiters.drop_all(tx, lease.id)
     executions.end(tx, lease)

@@ -1,19 +1,18 @@
 """Finding snapshots from what a person typed. No answer's work grows with the registry."""
 
-import re
 from collections.abc import Sequence
+from string import hexdigits
 from typing import NamedTuple
 
-from snapreg._common import limits, misses, parts
+from snapreg._common import limits, misses
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot, SnapshotState
 from snapreg_server.registry import pages, queries
 from snapreg_server.store import browse, snapshots
 from snapreg_server.store.dialects import Row
-from snapreg_server.store.search import page as matching_page
 from snapreg_server.store.session import Session
 
-_PREFIX = re.compile("[0-9a-f]{4,}")
+_SHORTEST_PREFIX = 4
 _REACH = 5 * limits.BATCH  # how far back within a name to look for the same part
 
 
@@ -28,28 +27,6 @@ def listed(db: Session, request: rpc.ListSnapshotsRequest) -> Found:
     return Found(response.snapshots, response.next_page_token)
 
 
-def without_parts(db: Session, request: rpc.ListSnapshotsRequest) -> Found:
-    """A page looks through about as many as one dataset has parts, so it may be short."""
-
-    def fetch(before: int, limit: int) -> tuple[list[Row], bool]:
-        shown: list[Row] = []
-        window, seen = limit, 0
-        while True:
-            rows, cut = matching_page(db, request, before, window)
-            for position, body in rows:
-                (snapshot,) = rpc.ListSnapshotsResponse.FromString(body).snapshots
-                if not parts.is_finished_part(snapshot):
-                    shown.append((position, snapshot))
-            if len(shown) >= limit or not (cut or len(rows) == window):
-                return shown, False
-            before, window, seen = rows[-1][0], limits.BATCH, seen + len(rows)
-            if seen > limits.INPUTS:  # the extra row only says where the next page starts
-                return [*shown, (before, None)], True
-
-    rows, token = pages.read(request, pages.END_OF_TIME, fetch)
-    return Found([row[1] for row in rows if row[1]], token)
-
-
 def search(
     db: Session, text: str, state: SnapshotState.ValueType, page_size: int, page_token: str
 ) -> Found:
@@ -59,10 +36,10 @@ def search(
     """
     request = rpc.ListSnapshotsRequest(state=state, page_size=page_size, page_token=page_token)
     if not text.strip():
-        return without_parts(db, request)
+        request.without_parts = True
+        return listed(db, request)
     request.name = text  # only to tie page tokens to it
-    digits = text.strip().lower()
-    prefixed = browse.starting_with(db, digits, limits.BATCH) if _PREFIX.fullmatch(digits) else []
+    prefixed = _by_prefix(db, text.strip())
 
     def fetch(before: int, limit: int) -> tuple[list[Row], bool]:
         window = limits.BATCH if state else limit
@@ -92,6 +69,20 @@ def search(
     )
 
 
+def _by_prefix(db: Session, text: str) -> list[list[browse.Match]]:
+    """Text other than hex digits counts as a prefix only if nothing has it in full."""
+    start = text.partition("…")[0]  # as lists shorten a hash
+    if len(start) < _SHORTEST_PREFIX:
+        return []
+    if start.strip(hexdigits) and any(browse.matching(db, text, pages.END_OF_TIME, 1)):
+        return []
+    return [
+        matches
+        for spelling in {start, start.lower(), start.upper()}
+        for matches in browse.starting_with(db, spelling, limits.BATCH)
+    ]
+
+
 def previous(db: Session, snapshot: Snapshot) -> Snapshot | None:
     """The snapshot to compare with, to say why this one was built."""
     if not snapshot.name:
@@ -101,6 +92,6 @@ def previous(db: Session, snapshot: Snapshot) -> Snapshot | None:
         labels=misses.part_labels(snapshot),
         created_before=snapshot.created_at,
         page_size=misses.LOOK_BACK,
-        created_since=browse.reach_of_name(db, snapshot.name, snapshot.created_at, _REACH),
+        created_since=browse.reach_of_name(db, snapshot, _REACH),
     )
     return misses.previous(snapshot, listed(db, request).snapshots)

@@ -3,9 +3,10 @@
 from functools import partial
 from typing import NamedTuple
 
+from snapreg._common import limits
 from snapreg.errors import InvalidArgument, NotFound
 from snapreg.v1 import registry_pb2 as rpc
-from snapreg_server.registry import leases, pages
+from snapreg_server.registry import leases, pages, states, waiting
 from snapreg_server.store import executions, search, snapshots, status, uses
 from snapreg_server.store.session import Session
 
@@ -45,11 +46,13 @@ def get(db: Session, request: rpc.GetSnapshotRequest) -> rpc.GetSnapshotResponse
     (snapshot,) = found
     now = status.read(db)
     writer = executions.get(db, snapshot.writer.execution_id)
+    in_force = writer and snapshot.state == states.WRITING
     return rpc.GetSnapshotResponse(
         snapshot=snapshot,
         execution=leases.describe(writer, now) if writer else None,
         readers=uses.readers_of(db, snapshot),
         pinned_by=[leases.describe(lease, now) for lease in uses.pinned_by(db, snapshot)],
+        waiters=waiting.for_claims(db, [snapshot], now)[0][: limits.BATCH] if in_force else [],
     )
 
 

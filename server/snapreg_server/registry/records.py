@@ -11,10 +11,11 @@ from collections.abc import Iterable, Mapping
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from snapreg._common import limits
+from snapreg._common.parts import WHOLE_FORMAT
 from snapreg.errors import AlreadyExists, InvalidArgument, LeaseLost, WrongState
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg.v1.resources_pb2 import Snapshot
-from snapreg_server.registry import claims, leases, states
+from snapreg_server.registry import claims, leases, parts, states
 from snapreg_server.registry.states import DUPLICATE, FINALIZED, WRITING
 from snapreg_server.store import executions, runs, search, snapshots, uses
 from snapreg_server.store.snapshots import FileList
@@ -121,15 +122,19 @@ def finalize(
     _measure(snapshot, listed)
     winner = snapshots.finalized(tx, snapshot.record.graph_hash, snapshot.volume)
     if stored.state == WRITING:
-        for source in snapshots.get_many(tx, list(snapshot.inputs)):
+        sources = snapshots.get_many(tx, list(snapshot.inputs))
+        for source in sources:
             if states.is_retired(source):
                 raise WrongState(f"inputs: {states.explain(source)}")
+        if snapshot.format == WHOLE_FORMAT:
+            snapshot.parts.CopyFrom(parts.summary(sources))
+        parts.note(tx, snapshot.labels, snapshot.volume, done=True)
         snapshot.finalized_at = snapshot.used_at = tx.status.now
         states.move(tx, snapshot, DUPLICATE if winner else FINALIZED)
         if listed:
             snapshots.drop_files(tx, stored)
             snapshots.add_files(tx, snapshot, listed)
-        if request.features or request.inputs or request.record.run_id:
+        if request.features or snapshot.inputs or request.record.run_id:
             search.reindex(tx, stored, snapshot)
         if is_claim and winner:
             claims.reuse(tx, winner, leases.require_open(tx, snapshot.writer.execution_id))

@@ -47,9 +47,10 @@ def list_handles(
 
 
 def report_memory(tx: Transaction, request: rpc.ReportMemoryRequest) -> rpc.ReportMemoryResponse:
-    samples = [*runs.timeline(tx, request.run_id), *request.samples]
     runs.add(tx, [request.run_id])
-    runs.set_timeline(tx, request.run_id, _thinned(samples))
+    for process in {"", request.process}:
+        samples = [*runs.timeline(tx, request.run_id, process), *request.samples]
+        runs.set_timeline(tx, request.run_id, process, _thinned(samples))
     return rpc.ReportMemoryResponse()
 
 
@@ -60,9 +61,13 @@ def _thinned(samples: Iterable[SnapShot]) -> list[SnapShot]:
         return kept
     first, *middle, last = kept
     # A power of two, so that the stretches of one thinning nest inside those of the next.
-    width = 1 << ((last.action_count - first.action_count) // (limits.BATCH - 10)).bit_length()
-    stretches = groupby(middle, lambda sample: sample.action_count // width)
-    return [first, *(max(group, key=lambda sample: sample.size) for _, group in stretches), last]
+    most = limits.BATCH // 2 - 5
+    width = 1 << ((last.action_count - first.action_count) // most).bit_length()
+    extremes: dict[int, SnapShot] = {}
+    for _, stretch in groupby(middle, lambda sample: sample.action_count // width):
+        by_size = sorted(stretch, key=lambda sample: sample.size)
+        extremes |= {sample.action_count: sample for sample in (by_size[0], by_size[-1])}
+    return [first, *(extremes[count] for count in sorted(extremes)), last]
 
 
 def get(db: Session, request: rpc.GetRunRequest) -> rpc.GetRunResponse:
@@ -73,7 +78,8 @@ def get(db: Session, request: rpc.GetRunRequest) -> rpc.GetRunResponse:
     return rpc.GetRunResponse(
         run=run,
         executions=[leases.describe(lease, now) for lease in executions.of_run(db, run.id)],
-        memory=runs.timeline(db, run.id),
+        memory=runs.timeline(db, run.id, ""),
+        timelines=runs.timelines_of_processes(db, run.id),
     )
 
 

@@ -3,7 +3,7 @@
 from snapreg._common import limits
 from snapreg_server.registry import leases
 from snapreg_server.registry.executions import close
-from snapreg_server.store import executions, history, runs, status
+from snapreg_server.store import executions, history, part_plans, runs, status
 from snapreg_server.store.session import SECOND
 from snapreg_server.store.transaction import Transaction
 
@@ -12,6 +12,7 @@ DAY = 86_400 * SECOND
 LAPSED_EXECUTIONS = DAY
 REQUEST_IDS = DAY
 EVENTS = 7 * DAY
+PART_PLANS = 7 * DAY
 ENDED_EXECUTIONS = 30 * DAY
 MEMORY_TIMELINES = 90 * DAY
 
@@ -35,6 +36,7 @@ def sweep(tx: Transaction) -> bool:
     gone = [lease for lease in silent if leases.time_left(lease, tx.status) <= 0][: limits.BATCH]
     for lease in gone:
         close(tx, lease, "its process was silent for a day")
+    part_plans.forget(tx, now - PART_PLANS)
     counts = (
         len(gone),
         history.forget_answers(tx, now - REQUEST_IDS),

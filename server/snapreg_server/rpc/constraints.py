@@ -82,6 +82,7 @@ _FIELDS: dict[str, dict[str, Constraint]] = {
         "stall_seconds": Constraint(between=limits.STALL_SECONDS),
         "ingredients": _INGREDIENTS,
     },
+    "UndoReuseRequest": {**_CHANGE, "run_id": _REQUIRED_KEY},
     "AbortSnapshotRequest": _CHANGE,
     "InvalidateSnapshotRequest": _CHANGE,
     "DeleteSnapshotRequest": _CHANGE,

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from snapreg_server.registry import executions, queries, records, retirement, runs
+from snapreg_server.registry import activity, claims, executions, queries, records, retirement, runs
 from snapreg_server.registry.core import Deferred, Registry
 from snapreg_server.registry.retries import Answer
 from snapreg_server.store import search
@@ -47,6 +47,7 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         "EndExecution": mutation(executions.end, slow=True),
         "ReleasePins": mutation(executions.release_pins),
         "ClaimSnapshot": lambda request, _: registry.claim(request),
+        "UndoReuse": mutation(claims.undo_reuse),
         "AbortSnapshot": mutation(retirement.abort),
         "InvalidateSnapshot": mutation(retirement.invalidate, slow=True),
         "DeleteSnapshot": mutation(retirement.delete),
@@ -57,5 +58,6 @@ def handlers(registry: Registry) -> dict[str, Handler]:
         "ReportMemory": mutation(runs.report_memory, slow=True),
         "GetRun": query(runs.get, always),
         "ListRuns": query(runs.list_runs, always),
+        "GetStatus": query(activity.get_status, always),
         "GetTime": query(queries.get_time, lambda request: False),
     }

@@ -1,13 +1,15 @@
 """Reads for people who are looking around. Each takes a limited range of one index."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import and_, bindparam, func, select, union_all
 
 from snapreg._common import limits
 from snapreg.v1.resources_pb2 import Snapshot
+from snapreg_server.store.dialects import among
 from snapreg_server.store.executions import Lease
-from snapreg_server.store.search import newest_of_hash, unindexed
+from snapreg_server.store.search import OF_PART, newest_of_hash, prefix_of, unindexed
 from snapreg_server.store.session import Session
 from snapreg_server.store.snapshots import unpack
 from snapreg_server.store.tables import (
@@ -53,6 +55,7 @@ _CLAIMS = (
     .where(IS_OPEN, func.coalesce(_c.created_at, 0) > 0)
     .limit(bindparam("limit"))
 )
+_OPEN_EXECUTIONS = select(executions).where(IS_OPEN, among(executions.c.run_id, "run_ids"))
 _LATEST_EXECUTION = (
     select(executions)
     .where(executions.c.run_id == bindparam("run_id"))
@@ -71,20 +74,22 @@ def matching(db: Session, text: str, before: int, limit: int) -> list[list[Match
     """For each thing that `text` could be in full, its newest snapshots."""
     window = {"before": before, "limit": limit}
     found = [db.all(_BY_HASH, graph_hash=text, since=0, **window)]
-    for kind in ("name", "run", "label", "feature", "volume"):
+    kinds = ("name", "run", "reader", "label", "feature", "volume")
+    for kind in (*kinds, f"{OF_PART}name", f"{OF_PART}label"):
         found.append(db.all(_BY_TERM, term=f"{kind}:{text}", **window))
     return [[Match(*row) for row in rows] for rows in found]
 
 
-def starting_with(db: Session, digits: str, limit: int) -> list[list[Match]]:
+def starting_with(db: Session, start: str, limit: int) -> list[list[Match]]:
     """Snapshots by the start of their id, and by that of their hash. Neither is in time order."""
-    bounds = {"low": digits, "high": digits + "\U0010ffff", "limit": limit}
+    bounds = {"low": start, "high": start + "\U0010ffff", "limit": limit}
     return [[Match(*row) for row in db.all(query, **bounds)] for query in _BY_PREFIX]
 
 
-def reach_of_name(db: Session, name: str, before: int, count: int) -> int:
-    """The `created_at` that lies `count` snapshots of this name back, or 0 if there are fewer."""
-    row = db.one(_NTH_OF_TERM, term="name:" + name, before=before, skip=count - 1)
+def reach_of_name(db: Session, snapshot: Snapshot, count: int) -> int:
+    """The `created_at` that lies `count` snapshots of its name back, or 0 if there are fewer."""
+    term = f"{prefix_of(snapshot)}name:{snapshot.name}"
+    row = db.one(_NTH_OF_TERM, term=term, before=snapshot.created_at, skip=count - 1)
     return int(row[0]) if row else 0
 
 
@@ -98,3 +103,7 @@ def claims(db: Session) -> tuple[list[tuple[Lease, Snapshot]], bool]:
 def latest_execution(db: Session, run_id: str) -> Lease | None:
     row = db.one(_LATEST_EXECUTION, run_id=run_id)
     return Lease(*row) if row else None
+
+
+def open_executions(db: Session, run_ids: Sequence[str]) -> list[Lease]:
+    return [Lease(*row) for row in db.all(_OPEN_EXECUTIONS, run_ids=db.dialect.values(run_ids))]

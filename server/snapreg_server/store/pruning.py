@@ -13,6 +13,7 @@ from functools import partial
 from sqlalchemy import Select, bindparam, delete, func, or_, select
 
 from snapreg._common import limits
+from snapreg.v1.registry_pb2 import ListSnapshotsRequest
 from snapreg.v1.resources_pb2 import SNAPSHOT_STATE_DELETED, Snapshot
 from snapreg_server.store import search, status
 from snapreg_server.store.session import Clock, Session
@@ -69,14 +70,10 @@ _DROP_HANDLES = delete(handles).where(
 )
 
 _KEY = bindparam("key", type_=Number)
-_DELETED = (
-    select(_s.created_at, _s.body)
-    .where(_s.state == SNAPSHOT_STATE_DELETED, _s.created_at < _BEFORE)
-    .order_by(_s.created_at.desc())
-    .limit(limits.BATCH)
-)
 _BODY = select(_s.body).where(_s.created_at == _KEY)
-_MADE_FROM = select(terms.c.snapshot).where(terms.c.term == bindparam("term"))
+_MADE_FROM = select(terms.c.snapshot).where(
+    terms.c.term.in_([bindparam("term"), bindparam("of_part")])
+)
 _CHANGED = select(events.c.at).where(events.c.revision == bindparam("revision"))
 _WRITER = select(_e.started_at).where(_e.id == bindparam("id"), IS_OPEN)
 _READERS = select(readers.c.run_id).where(readers.c.snapshot == _KEY)
@@ -134,7 +131,8 @@ class Pruning:
     def _old_snapshots(self) -> Iterator[list[tuple[str, int]]]:
         """Pages of (fate, key). The newest come first, so that most go before their inputs."""
         before = self.before
-        while rows := self._db.page(_DELETED, before=before)[0]:
+        deleted = ListSnapshotsRequest(state=SNAPSHOT_STATE_DELETED)
+        while rows := search.page(self._db, deleted, before, limits.BATCH)[0]:
             before, known = rows[-1][0], dict[int, tuple[str, str]]()
             yield [(self._fate(self._db, unpack(body)[0], known), key) for key, body in rows]
 
@@ -147,7 +145,8 @@ class Pruning:
             return fate
         seen, pending = {snapshot.created_at}, [snapshot.id]
         while pending:
-            for (key,) in db.all(_MADE_FROM, term=search.input_term(pending.pop())):
+            term = search.input_term(pending.pop())
+            for (key,) in db.all(_MADE_FROM, term=term, of_part=search.OF_PART + term):
                 if key not in known and (made := _get(db, key)):
                     known[key] = made.id, self._own_fate(db, made)
                 if key in known and key not in seen:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from sqlalchemy import bindparam, delete, insert, select, update
 
 from snapreg._common import limits
-from snapreg.v1.resources_pb2 import Run
+from snapreg.v1.resources_pb2 import Run, Timeline
 from snapreg.v1.tensorflow_pb2 import MemoryDump, ResourceHandleProto, SnapShot
 from snapreg_server.store.dialects import InsertIfNew, Row, among
 from snapreg_server.store.session import Session
@@ -37,11 +37,16 @@ _HANDLES = (
 _HANDLES_OF_RUN = _HANDLES.where(_h.run_id == bindparam("run_id"))
 
 _t = timelines.c
-_TIMELINE = select(_t.body).where(_t.run_id == bindparam("run_id"))
+_OF_RUN = _t.run_id == bindparam("run_id")
+_TIMELINE = select(_t.body).where(_OF_RUN, _t.process == bindparam("process"))
+_OF_PROCESSES = (
+    select(_t.process, _t.body).where(_OF_RUN, _t.process > "").order_by(_t.process).limit(8)
+)
 _ADD_TIMELINE = insert(timelines)
-_DROP_TIMELINE = delete(timelines).where(_t.run_id == bindparam("run_id"))
-_OLD_TIMELINES = select(_t.run_id).where(_t.updated_at < bindparam("before")).limit(limits.BATCH)
-_FORGET_TIMELINES = delete(timelines).where(_t.run_id.in_(_OLD_TIMELINES.correlate(None)))
+_DROP_TIMELINE = delete(timelines).where(_OF_RUN, _t.process == bindparam("process"))
+_OLD_TIMELINES = (
+    select(_t.run_id, _t.process).where(_t.updated_at < bindparam("before")).limit(limits.BATCH)
+)
 
 
 def add(tx: Transaction, run_ids: Iterable[str]) -> None:
@@ -86,16 +91,25 @@ def page_of_handles(db: Session, run_id: str, after: int, limit: int) -> tuple[l
     return db.page(_HANDLES_OF_RUN if run_id else _HANDLES, run_id=run_id, after=after, limit=limit)
 
 
-def timeline(db: Session, run_id: str) -> Sequence[SnapShot]:
-    row = db.one(_TIMELINE, run_id=run_id)
+def timeline(db: Session, run_id: str, process: str) -> Sequence[SnapShot]:
+    row = db.one(_TIMELINE, run_id=run_id, process=process)
     return MemoryDump.FromString(row[0] if row else b"").snap_shot
 
 
-def set_timeline(tx: Transaction, run_id: str, samples: Sequence[SnapShot]) -> None:
+def timelines_of_processes(db: Session, run_id: str) -> list[Timeline]:
+    return [
+        Timeline(process=process, samples=MemoryDump.FromString(body).snap_shot)
+        for process, body in db.all(_OF_PROCESSES, run_id=run_id)
+    ]
+
+
+def set_timeline(tx: Transaction, run_id: str, process: str, samples: Sequence[SnapShot]) -> None:
     body = MemoryDump(snap_shot=samples).SerializeToString()
-    tx.write(_DROP_TIMELINE, run_id=run_id)
-    tx.write(_ADD_TIMELINE, run_id=run_id, updated_at=tx.status.now, body=body)
+    tx.write(_DROP_TIMELINE, run_id=run_id, process=process)
+    tx.write(_ADD_TIMELINE, run_id=run_id, process=process, updated_at=tx.status.now, body=body)
 
 
 def forget_timelines(tx: Transaction, before: int) -> int:
-    return tx.write_counting(_FORGET_TIMELINES, before=before)
+    old = tx.all(_OLD_TIMELINES, before=before)
+    tx.write_many(_DROP_TIMELINE, [{"run_id": run, "process": process} for run, process in old])
+    return len(old)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, case, func, insert, select, update
 
 from snapreg._common import limits
+from snapreg._common.parts import is_part
 from snapreg.v1.registry_pb2 import ListSnapshotsResponse
 from snapreg.v1.resources_pb2 import File, Snapshot
 from snapreg_server.store import search
@@ -150,13 +151,14 @@ def add(tx: Transaction, new: Sequence[Snapshot], claim_id: str | None = None) -
                 claim_id and snapshot.writer.execution_id,
                 claim_id,
                 pack(snapshot),
+                int(is_part(snapshot)),
             )
         )
     tx.status.revision = revision
     tx.append(snapshots, rows)
     tx.write(_ADD_EVENTS, at=tx.status.now, first=first, last=created_at)
     search.index(tx, new)
-    return [row[-1] for row in rows]
+    return [row[-2] for row in rows]
 
 
 def change(tx: Transaction, snapshot: Snapshot) -> None:

@@ -53,6 +53,7 @@ snapshots = Table(
     Column("execution_id", Word),
     Column("claim_id", Word),
     Column("body", LargeBinary, nullable=False),
+    Column("is_part", Number, nullable=False, server_default="0"),
     Index("snapshots_by_id", "id", unique=True),
     # A row is in this or in `one_finalized_per_key`. Hashes arrive in no order, so an entry costs
     # a page to write, and most rows end up finalized.
@@ -63,7 +64,7 @@ snapshots = Table(
         sqlite_where=NOT_FINALIZED,
         postgresql_where=NOT_FINALIZED,
     ),
-    Index("snapshots_by_state", "state", "created_at"),
+    Index("snapshots_by_state", "state", "is_part", "created_at"),
     Index(
         "one_finalized_per_key",
         "graph_hash",
@@ -110,6 +111,7 @@ readers = Table(
     Column("snapshot", Number, primary_key=True),
     Column("run_id", Word, primary_key=True),
     Column("first_read_at", Number, nullable=False),
+    Column("reuses", Number, nullable=False, server_default="1"),
     sqlite_with_rowid=False,
 )
 
@@ -120,6 +122,33 @@ pins = Table(
     Column("execution_id", Word, primary_key=True),
     Index("pins_by_execution", "execution_id"),
     sqlite_with_rowid=False,
+)
+
+waiters = Table(
+    "waiters",
+    metadata,
+    Column("graph_hash", Word, primary_key=True),
+    Column("volume", Word, primary_key=True),
+    Column("execution_id", Word, primary_key=True),
+    Column("claim_id", Word, nullable=False),
+    Column("began_at", Number, nullable=False),
+    Column("stopped_at", Number, nullable=False),  # 0 while it waits
+    Index("waiters_by_claim", "execution_id", "claim_id"),
+    sqlite_with_rowid=False,
+)
+
+# Which parts of a dataset are done, so that a picture of them reads one row.
+part_plans = Table(
+    "part_plans",
+    metadata,
+    Column("id", Word, primary_key=True),
+    Column("volume", Word, primary_key=True),
+    Column("name", Word, nullable=False),
+    Column("part_count", Number, nullable=False),
+    Column("complete", Number, nullable=False),
+    Column("updated_at", Number, nullable=False),
+    Column("done", LargeBinary, nullable=False),
+    Index("part_plans_by_update", "complete", "updated_at"),
 )
 
 # Running totals, so that an overview never scans the snapshots.
@@ -194,6 +223,7 @@ timelines = Table(
     "timelines",
     metadata,
     Column("run_id", Word, primary_key=True),
+    Column("process", Word, primary_key=True),  # empty for the whole run
     Column("updated_at", Number, nullable=False),
     Column("body", LargeBinary, nullable=False),
     Index("timelines_by_update", "updated_at"),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import ClauseElement, bindparam, delete, select
+from sqlalchemy import ClauseElement, bindparam, delete, select, text, update
 
 from snapreg._common import limits
 from snapreg.v1.resources_pb2 import SNAPSHOT_STATE_DELETED, Reader, Snapshot
@@ -26,7 +26,14 @@ _PINNED_BY = (
     .order_by(pins.c.execution_id)
     .limit(limits.BATCH)
 )
-_ADD_READER = InsertIfNew(readers)
+_ADD_READER = text(
+    "INSERT INTO readers VALUES (:snapshot, :run_id, :first_read_at, 1) "
+    "ON CONFLICT (snapshot, run_id) DO UPDATE SET reuses = readers.reuses + 1"
+)
+_THIS_READER = [column == bindparam(column.name) for column in readers.primary_key]
+_REUSES = select(readers.c.reuses).where(*_THIS_READER)
+_UNDO_READ = update(readers).where(*_THIS_READER).values(reuses=readers.c.reuses - 1)
+_DROP_READER = delete(readers).where(*_THIS_READER)
 _READERS = (
     select(readers.c.run_id, readers.c.first_read_at)
     .where(readers.c.snapshot == bindparam("snapshot"))
@@ -78,6 +85,19 @@ def pinned_by(db: Session, snapshot: Snapshot) -> list[Lease]:
 def add_reader(tx: Transaction, snapshot: Snapshot, run_id: str) -> None:
     tx.write(_ADD_READER, snapshot=snapshot.created_at, run_id=run_id, first_read_at=tx.status.now)
     search.index_reader(tx, snapshot, run_id)
+
+
+def undo_read(tx: Transaction, snapshot: Snapshot, run_id: str) -> bool:
+    """False if the run is no reader. It stays one if it has reused the snapshot another time."""
+    reader = {"snapshot": snapshot.created_at, "run_id": run_id}
+    if not (row := tx.one(_REUSES, **reader)):
+        return False
+    if row[0] > 1:
+        tx.write(_UNDO_READ, **reader)
+    else:
+        tx.write(_DROP_READER, **reader)
+        search.unindex_reader(tx, snapshot, run_id)
+    return True
 
 
 def readers_of(db: Session, snapshot: Snapshot) -> list[Reader]:

@@ -7,7 +7,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from snapreg._common.addresses import Address
+from snapreg._common.addresses import Address, Endpoint
 from snapreg.errors import InvalidArgument, Overloaded, Unauthenticated
 from snapreg_server.admission import Lane, RefusalLog
 from snapreg_server.metrics import Metrics
@@ -20,7 +20,7 @@ _HEADERS = [
     (
         b"content-security-policy",
         b"default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; "
-        b"base-uri 'none'; frame-ancestors 'none'",
+        b"script-src 'self'; connect-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     ),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
@@ -37,7 +37,12 @@ class Site:
     """An ASGI application."""
 
     def __init__(
-        self, registry: Registry, security: Security, metrics: Metrics, listen: Address
+        self,
+        registry: Registry,
+        security: Security,
+        metrics: Metrics,
+        listen: Address,
+        grpc_address: Endpoint,
     ) -> None:
         async def health(request: Request) -> Response:
             if registry.healthy:
@@ -48,7 +53,10 @@ class Site:
             return Response(metrics.scrape(), media_type="text/plain; version=0.0.4")
 
         routes = [Route("/healthz", health), Route("/metrics", scrape)]
-        self._routes = Starlette(routes=[*routes, *dashboard.routes(registry)])
+        self._routes = Starlette(
+            routes=[*routes, *dashboard.routes(registry, grpc_address)],
+            exception_handlers={404: dashboard.not_found},
+        )
         self._security = security
         self._listen = listen
         self._pages = Lane("pages", _MAX_PAGES)

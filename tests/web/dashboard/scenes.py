@@ -67,6 +67,24 @@ class Team:
             files=[File(path=f"{n:05}.blocks", size=gigabytes * 10**9 // 4) for n in range(4)],
         ).snapshot
 
+    def part(self, run, number, count=24, name="web-tokens", **fields):
+        labels = {"part": str(number), "part_of": name, "part_plan": f"{digest(name)[:16]}/{count}"}
+        key = digest(name, number)
+        return self.calls.claim(
+            run, key, name=f"{name} (part)", labels=labels, volume=SHARE, **fields
+        )
+
+    def made(self, run, name, *inputs, **fields):
+        claim = self.claim(run, name)
+        inputs = [snapshot.id for snapshot in inputs]
+        return self.calls.FinalizeSnapshot(snapshot_id=claim.id, inputs=inputs, **fields).snapshot
+
+    def fail(self, run, name, reason):
+        claim = self.calls.claim(run, digest(name), claim_id="fails", name=name, volume=SHARE)
+        given_up = {"claim_id": "fails", "reason": reason, "failed": True}
+        self.calls.Heartbeat(execution_id=run, given_up=[given_up])
+        return claim.snapshot
+
     def wait_for(self, runs, name, pool):
         """Leaves each run waiting on the server until it stops."""
         for run in runs:
@@ -113,6 +131,30 @@ def busy(team, pool):
     return rebuilt
 
 
+def pipeline(team):
+    """Adds a chain of datasets, a failure, and a dataset in parts. Returns the chain's middle."""
+    run, finalize = team.start("lm/prepare", "cpu-02"), team.calls.FinalizeSnapshot
+    corpus = team.made(run, "corpus", team.made(run, "crawl"), team.made(run, "blocklist"))
+    vocabulary = team.made(run, "vocabulary", corpus)
+    parts = [
+        finalize(
+            snapshot_id=team.part(run, n, 3, "tokens").snapshot.id, inputs=[vocabulary.id]
+        ).snapshot
+        for n in range(3)
+    ]
+    team.made(run, "packed", team.made(run, "tokens", *parts, format="snapreg-parts/1"))
+    team.made(run, "embeddings", vocabulary)
+    team.claim(team.start("lm/train", "gpu-05"), "packed")
+    team.fail(
+        team.start("ocr/scans", "cpu-07"), "scan-crops", "ValueError: bad image\n  in 0413.png"
+    )
+    for number in [*range(11), 12, 13]:
+        finalize(snapshot_id=team.part(run, number).snapshot.id)
+    team.part(run, 11)
+    team.part(team.start("lm/helper", "cpu-03"), 14)
+    return vocabulary
+
+
 def hostile(calls):
     """Puts HOSTILE in every field that takes text, and returns the snapshot that has the most."""
     text, name = HOSTILE, HOSTILE.replace("=", "")
@@ -133,6 +175,16 @@ def hostile(calls):
     calls.claim(text, text, volume=text)
     calls.InvalidateSnapshot(snapshot_id=claim.id, reason=text)
     calls.claim(text, text, **described)
+    calls.claim(text, text, volume=text, wait_seconds=0.001)
+    calls.claim(text, "part", labels={"part": "0", "part_of": text, "part_plan": "ab/2"})
+    calls.claim(text, "fails", "fails", name=text)
+    calls.Heartbeat(
+        execution_id=text, given_up=[{"claim_id": "fails", "reason": text, "failed": True}]
+    )
+    calls.ReportMemory(run_id=text, process=text, samples=[SnapShot(size=1)])
+    calls.RegisterSnapshots(
+        snapshots=[Snapshot(record=done("later"), name=text, inputs=[claim.id])]
+    )
     handle = ResourceHandleProto(name=text, device=text, container=text, maybe_type_name=text)
     calls.PutResourceHandles(run_id=text, execution_id=text, handles=[handle])
     return claim

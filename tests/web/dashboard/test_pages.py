@@ -1,56 +1,13 @@
 """What the pages say, over plain HTTP, on both databases."""
 
-import html
 import re
 from concurrent.futures import ThreadPoolExecutor
-from urllib.error import HTTPError
-from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
 
-import pytest
-
-from snapreg.errors import Unavailable
 from snapreg.v1.resources_pb2 import File, Snapshot
 from snapreg.v1.tensorflow_pb2 import ResourceHandleProto, SnapShot
 from tests.support.calls import done, record
 from tests.web.dashboard import scenes
-
-
-class Page:
-    def __init__(self, address, path):
-        self._address, self._path = address, path
-        try:
-            response = build_opener(ProxyHandler({})).open(f"http://{address}/{path}", timeout=60)
-        except HTTPError as error:
-            response = error
-        with response:
-            self.status, self.source = response.status, response.read().decode()
-
-    def part(self, name):
-        return re.search(rf'<(\w+) id="{name}"[^>]*>(.*?)</\1>', self.source, re.DOTALL)[2]
-
-    def text(self, name=None):
-        source = self.part(name) if name else self.source
-        return " ".join(html.unescape(re.sub("<[^>]*>", " ", source)).split())
-
-    def ids(self, name=None):
-        return re.findall(r'href="snapshot\?id=(\w+)', self.part(name) if name else self.source)
-
-    def and_the_rest(self, name=None):
-        """This page, and each that its "next" link leads to."""
-        yield self
-        source = self.part(name) if name else self.source
-        if link := re.search('rel="next" href="([^"#]*)', source):
-            path = self._path.partition("?")[0] + html.unescape(link[1])
-            yield from Page(self._address, path).and_the_rest(name)
-
-    def all_ids(self, name=None):
-        return [found for page in self.and_the_rest(name) for found in page.ids(name)]
-
-
-@pytest.fixture
-def get(server):
-    return lambda path, **query: Page(server.http_address, f"{path}?{urlencode(query)}")
+from tests.web.dashboard.pages import Page
 
 
 def test_a_busy_registry(server, calls, get):
@@ -63,13 +20,14 @@ def test_a_busy_registry(server, calls, get):
         server.stop()
 
     assert overview.text("live") == "Live writers 2 1 lapsed"
-    assert overview.text("waiting") == "Waiting jobs 3 on this server"
+    assert overview.text("waiting") == "Waiting 3 processes"
     assert overview.text("hit-rate") == "Hit rate 84% 37 of 44 claims"
     assert re.search("15 h (58|59) min", overview.text("saved"))  # 18 of 49 min and 19 of 4 min
     assert overview.text("stored") == "Stored 366.0 GB 4 finalized"
     assert re.search(
-        r"librispeech-mel .* live .* 191,244 of 281,241 elements \(68%\), 42.0 GB 3 .*"
-        r"clicks-features .* cpu-11, pid \d+ lapsed .* 2,400,000 elements, 3.1 GB 0 ",
+        r"librispeech-mel .* live .* 191,244 of 281,241 elements \(68%\), 42.0 GB last .* 3 .*"
+        r"clicks-features .* cpu-11, pid \d+ lapsed .* 2,400,000 elements, 3.1 GB "
+        "last progress 5 minutes ago 0 ",
         overview.text("writers"),
     )
     assert "/mnt/shared/snapshots as seen from gpu-02 299.0 GB 2 18" in overview.text("volumes")
@@ -85,10 +43,10 @@ def test_a_busy_registry(server, calls, get):
     assert "00003.blocks 37.8 GB" in snapshot.text("files")
 
     assert run.ids("written") == [rebuilt.id]
-    assert "imagenet-val finalized" in run.text("read")
+    assert re.search("imagenet-val .* finalized", run.text("read"))
     assert "peak 10.4 GB at action count 9,625" in run.text("memory")
     assert re.search(r"gpu-02, pid \d+ live", run.text("executions"))
-    assert re.search(r"dense/kernel .* float32 \[\?, 128\] live", run.text("handles"))
+    assert re.search(r"dense/kernel live float32 \[\?, 128\]", run.text("handles"))
     assert re.search(r"clicks/daily cpu-11, pid \d+ lapsed", runs.text())
 
 
@@ -221,16 +179,6 @@ def test_bad_input_is_named(server, registry, get):
         assert (page.status, message in page.text()) == (status, True), path
 
 
-def test_the_overview_keeps_refreshing_through_an_outage(server, get, monkeypatch):
-    async def away(query, **options):
-        raise Unavailable("the database is away")
-
-    monkeypatch.setattr(server.running.registry.database, "read", away)
-    page = get("")
-    assert (page.status, "the database is away" in page.text()) == (503, True)
-    assert 'http-equiv="refresh"' in page.source
-
-
 def test_an_overview_of_many_writers_and_volumes_is_cut_short(calls, get):
     calls.start("idle")
     calls.start("job")
@@ -243,7 +191,7 @@ def test_an_overview_of_many_writers_and_volumes_is_cut_short(calls, get):
     assert "The largest 20 of 51 volumes" in page.text("volumes")
 
 
-def test_lists_show_a_dataset_without_its_finished_parts(registry, get):
+def test_lists_show_a_dataset_without_its_parts(registry, get):
     older = registry.register_many(done(f"old{n}") for n in range(60))
     labels = {"part_of": "tokens"}
     parts = [
@@ -269,3 +217,49 @@ def test_lists_show_a_dataset_without_its_finished_parts(registry, get):
     assert "7.0 MB" in get("snapshots").text()
     assert get("snapshot", id=whole.id).text("parts") == "3 , 7.0 MB in all"
     assert parts[-1].id in get("snapshots", q="part_of=tokens").ids()
+
+
+def test_keys_that_differ_at_their_end_are_told_apart_and_found(registry, get):
+    digest = scenes.digest("key")
+    keys = ["imagenet/train/v1/0", "imagenet/train/v1/1", f"{digest}/0", f"{digest}/1", "AB12" * 16]
+    ids = [snapshot.id for snapshot in registry.register_many(map(done, keys))][::-1]
+    shown = re.findall(r"<code[^>]*>([^<]*)", get("snapshots").source)
+    assert shown == ["AB12AB12AB12…", *(f"{digest[:12]}…/{n}" for n in (1, 0)), *keys[1::-1]]
+    for snapshot_id, text in zip(ids, shown, strict=True):
+        assert snapshot_id in get("snapshots", q=text).ids()
+    assert get("snapshots", q="imagenet/tra").ids() == ids[3:]
+    assert get("snapshots", q="ab12ab12ab").ids() == ids[:1]
+
+
+def test_a_run_is_live_while_any_of_its_processes_is(server, calls, get):
+    for name, lease in [("chief", 1000), ("silent", 10), ("brief", 1000)]:
+        calls.StartExecution(execution_id=name, run_id="job", host=name, lease_seconds=lease)
+    calls.EndExecution(execution_id="brief")
+    server.advance(20)
+    assert "job chief, pid 0 live" in get("runs").text()
+    calls.EndExecution(execution_id="chief")
+    assert "job silent, pid 0 lapsed" in get("runs").text()
+    calls.EndExecution(execution_id="silent")
+    assert "job brief, pid 0 ended" in get("runs").text()
+
+
+def test_a_list_leads_back_page_by_page(registry, get):
+    registry.register_many(done(f"h{n}") for n in range(120))
+    first, second, third = get("snapshots").and_the_rest()
+    assert third.follow("prev").ids() == second.ids() != first.ids()
+    assert third.follow("prev").follow("prev").ids() == first.ids()
+    assert "Newer" in second.text() and not first.follow("prev")
+
+
+def test_a_run_is_found_with_a_stray_space_and_if_it_only_read(server, registry, get):
+    snapshot = registry.register(done("h"))
+    padded = server.client(run_id="job ").register(done("g"))
+    server.client(run_id="reader").reuse("h")
+    assert get("run", id="reader ").ids("read") == [snapshot.id]
+    assert get("run", id="job ").ids("written") == [padded.id]
+    assert get("snapshots", q="reader").ids() == [snapshot.id]
+
+
+def test_an_empty_registry_gives_its_address(server, get):
+    for path in ("", "snapshots"):
+        assert f"export SNAPREG_ADDRESS={server.address} " in get(path).text()

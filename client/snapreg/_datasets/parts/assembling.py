@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 from snapreg._common import limits
 from snapreg._common.parts import PARTS_BYTES_LABEL, WHOLE_FORMAT
@@ -90,9 +91,20 @@ class Assembly:
         """Drops the parts' own pins."""
         release_all(part._pin for part in self._parts.values())
 
+    @cached_property
+    def _last_part(self) -> Recipe:
+        return self._plan.part(self._plan.count - 1)
+
+    @cached_property
+    def _plan_label(self) -> str:
+        """Groups the parts for people, since the whole's key would take reading every input."""
+        return f"{digest_json([self._plan.name, self._last_part.key])[:16]}/{self._plan.count}"
+
     def _recipe(self, index: int) -> Recipe:
         if index not in self._recipes:
-            self._recipes[index] = remote.as_part(self._plan.part(index), self._plan.name, index)
+            plan = self._plan
+            recipe = self._last_part if index == plan.count - 1 else plan.part(index)
+            self._recipes[index] = remote.as_part(recipe, plan.name, self._plan_label, index)
         return self._recipes[index]
 
     def _keys(self, count: int) -> list[Key]:
@@ -188,7 +200,7 @@ class Assembly:
             return None
         self._tally.show("building")
         expected = str.__str__(recipe.key), getattr(recipe.key, "ingredients", {})
-        task = self._plan.portable(index), expected, self._plan.name, index
+        task = self._plan.portable(index), expected, self._plan.name, self._plan_label, index
         return self._executor.submit(remote.work, self._registry, self._root, *task)
 
     def _try(self, index: int, wait: float = 0) -> Busy | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from snapreg._common import limits
 from snapreg._common.misses import PART_LABEL, differing
-from snapreg._common.parts import PART_OF_LABEL
+from snapreg._common.parts import PART_OF_LABEL, PLAN_LABEL
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.getting import get_all
 from snapreg._rpc.client import RegistryClient
@@ -15,10 +15,10 @@ from snapreg.errors import Busy, InputsChanged
 _SUFFIX = " (part)"
 
 
-def as_part(recipe: Recipe, name: str, index: int) -> Recipe:
+def as_part(recipe: Recipe, name: str, plan: str, index: int) -> Recipe:
     """Under a name of its own, so that a list of the whole's versions holds no parts."""
     short = name.encode()[: limits.KEY_BYTES - len(_SUFFIX)].decode(errors="ignore")
-    labels = {PART_LABEL: str(index), PART_OF_LABEL: name}
+    labels = {PART_LABEL: str(index), PART_OF_LABEL: name, PLAN_LABEL: plan}
     return replace(recipe, name=short and short + _SUFFIX, labels=labels, lists_files=False)
 
 
@@ -28,10 +28,11 @@ def work(
     make: Callable[[], Recipe],
     expected: tuple[str, dict[str, str]],
     name: str,
+    plan: str,
     index: int,
 ) -> bool:
     """False if another job is building it. `expected` is the caller's key and its ingredients."""
-    recipe = as_part(make(), name, index)
+    recipe = as_part(make(), name, plan, index)
     key, ingredients = expected
     if recipe.key != key:
         here = getattr(recipe.key, "ingredients", {})

@@ -8,13 +8,14 @@ from sqlalchemy.exc import ArgumentError
 
 from snapreg_server.errors import SetupError
 from snapreg_server.store.dialects.base import Connection, Dialect, Row
-from snapreg_server.store.dialects.constructs import InsertIfNew, Now, among
+from snapreg_server.store.dialects.constructs import IndexRange, InsertIfNew, Now, among
 from snapreg_server.store.dialects.postgres import Postgres
 from snapreg_server.store.dialects.sqlite import Sqlite
 
 __all__ = [
     "Connection",
     "Dialect",
+    "IndexRange",
     "InsertIfNew",
     "Now",
     "Postgres",

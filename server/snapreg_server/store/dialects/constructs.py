@@ -64,6 +64,26 @@ def _among_on_postgres(element: _Among, compiler: SQLCompiler, **options: Any) -
     return f"{column} = ANY({values})"
 
 
+class IndexRange(FunctionElement[bool]):
+    """Of (a, value, b, low, high): `a = value AND low <= b < high`, kept to an index on (a, b)."""
+
+    type = Boolean()
+    inherit_cache = True
+
+
+@compiles(IndexRange, "sqlite")
+def _range_on_sqlite(element: IndexRange, compiler: SQLCompiler, **options: Any) -> str:
+    a, value, b, low, high = (compiler.process(part, **options) for part in element.clauses)
+    return f"{a} = {value} AND {b} >= {low} AND {b} < {high}"
+
+
+@compiles(IndexRange, "postgresql")
+def _range_on_postgres(element: IndexRange, compiler: SQLCompiler, **options: Any) -> str:
+    """Given an equality, PostgreSQL might walk an index on `b` alone."""
+    a, value, b, low, high = (compiler.process(part, **options) for part in element.clauses)
+    return f"({a}, {b}) >= ({value}, {low}) AND ({a}, {b}) < ({value}, {high})"
+
+
 class InsertIfNew(Insert):
     """Both databases spell this alike, but SQLAlchemy has a separate construct for each."""
 

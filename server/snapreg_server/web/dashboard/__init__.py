@@ -1,5 +1,5 @@
-"""The read-only dashboard: pages rendered on the server, with no scripts."""
+"""The read-only dashboard: pages rendered on the server."""
 
-from snapreg_server.web.dashboard.routing import routes
+from snapreg_server.web.dashboard.routing import not_found, routes
 
-__all__ = ["routes"]
+__all__ = ["not_found", "routes"]

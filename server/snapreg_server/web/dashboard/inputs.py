@@ -8,6 +8,7 @@ from snapreg._common import limits
 from snapreg.errors import InvalidArgument
 
 PAGE_SIZE = 50
+_PAGES_BACK = 50  # their tokens must fit in one input
 
 
 class Inputs:
@@ -29,8 +30,12 @@ class Inputs:
             raise InvalidArgument(f"{name}: must not be empty")
         return value
 
+    def page(self, name: str) -> str:
+        """Where a list starts. The input also holds where its earlier pages did, to lead back."""
+        return self.text(name).rpartition(".")[2]
+
     def count(self, name: str) -> int:
-        value = self.text(name) or "0"
+        value = self.page(name) or "0"
         if not re.fullmatch("[0-9]{1,9}", value):
             raise InvalidArgument(f"{name}: must be a whole number of at most nine digits")
         return int(value)
@@ -41,3 +46,10 @@ class Inputs:
     def changed(self, name: str, value: object) -> str:
         """A link to the same page, with one input changed."""
         return "?" + urlencode({k: v for k, v in {**self._read, name: value}.items() if v})
+
+    def onward(self, name: str, start: object) -> str:
+        trail = [*filter(None, self[name].split(".")), str(start)]
+        return self.changed(name, ".".join(trail[-_PAGES_BACK:]))
+
+    def back(self, name: str) -> str:
+        return self.changed(name, self[name].rpartition(".")[0])

@@ -1,16 +1,16 @@
 """The templates' environment. Whatever a template prints is escaped and made visible."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from snapreg._common import display, limits, parts
 from snapreg._common.states import state_name
-from snapreg.v1.resources_pb2 import Execution, ExecutionState
 from snapreg.v1.tensorflow_pb2 import DataType
 
 Context = dict[str, Any]
@@ -29,8 +29,9 @@ def _url(page: str, **query: str) -> str:
     return f"{page}?{urlencode(query)}"
 
 
-def _liveness(execution: Execution) -> str:
-    return ExecutionState.Name(execution.state).removeprefix("EXECUTION_STATE_").lower()
+def _as_typed(text: str) -> Markup:
+    """For a form's field, which must send back what it was given."""
+    return Markup(re.sub("[^ -~]", lambda match: f"&#{ord(match[0])};", escape(text)))
 
 
 def _dtypes(dtypes: Iterable[DataType.ValueType]) -> str:
@@ -50,18 +51,25 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_environment.globals.update(url=_url, BATCH=limits.BATCH, WHOLE_FORMAT=parts.WHOLE_FORMAT)
+_environment.globals.update(top="", url=_url, BATCH=limits.BATCH, WHOLE_FORMAT=parts.WHOLE_FORMAT)
 _environment.filters.update(
     age=display.age,
+    as_typed=_as_typed,
     dtype=display.dtype_name,
     dtypes=_dtypes,
     duration=display.duration,
-    liveness=_liveness,
+    last_progress=display.last_progress,
+    lines=display.lines,
+    liveness=display.liveness,
     moment=display.moment,
     number="{:,}".format,
+    percent=display.percent,
+    picture=parts.picture,
     progress=display.progress,
     shape=display.shape,
+    short_hash=display.short_hash,
     size=display.size,
     size_with_parts=parts.size_with_parts,
     state=state_name,
+    tally=parts.tally,
 )

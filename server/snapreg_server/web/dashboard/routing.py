@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import partial
 from http import HTTPStatus
 
 from starlette.requests import Request
@@ -10,6 +9,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from snapreg._common.addresses import Address, Endpoint
 from snapreg.errors import InvalidArgument, NotFound, Unavailable
 from snapreg_server.registry.core import Registry
 from snapreg_server.store import status
@@ -27,16 +27,7 @@ _STATUSES = {
 _HEADERS = {"Cache-Control": "no-store"}
 
 
-def routes(registry: Registry) -> list[BaseRoute]:
-    """Call it on the registry's event loop. The pages may be served from another."""
-    loop = asyncio.get_running_loop()
-
-    async def count_waiters() -> dict[str, int]:
-        return registry.signals.waiters()
-
-    def waiters() -> dict[str, int]:
-        return asyncio.run_coroutine_threadsafe(count_waiters(), loop).result()
-
+def routes(registry: Registry, grpc_address: Endpoint) -> list[BaseRoute]:
     def page(path: str, template: str, view: View) -> Route:
         async def answer(request: Request) -> Response:
             inputs = Inputs(request.query_params)
@@ -51,19 +42,34 @@ def routes(registry: Registry) -> list[BaseRoute]:
                 # The overview goes on refreshing, so that it comes back with the database.
                 problem = {"status": code, "message": str(error), "refreshes": path == "/"}
                 return await _respond("error.html", problem, code)
+            context["address"] = _as_seen(grpc_address, request)
             return await _respond(template, context, HTTPStatus.OK)
 
         return Route(path, answer)
 
     # Every page is at the top level, so relative links also work under a proxy's prefix.
     return [
-        page("/", "overview.html", partial(overview.view, waiters=waiters)),
+        page("/", "overview.html", overview.view),
         page("/snapshots", "snapshots.html", snapshots.search),
         page("/snapshot", "snapshot.html", snapshots.one),
         page("/runs", "runs.html", runs.recent),
         page("/run", "run.html", runs.one),
         Mount("/static", StaticFiles(packages=[(__package__, "static")])),
     ]
+
+
+async def not_found(request: Request, error: Exception) -> Response:
+    code, path = HTTPStatus.NOT_FOUND, request.scope["path"]
+    top = "../" * (request.scope["raw_path"].count(b"/") - 1)
+    problem = {"status": code, "message": f"There is no page at {path}", "top": top}
+    return await _respond("error.html", problem, code)
+
+
+def _as_seen(address: Endpoint, request: Request) -> Endpoint:
+    """A server that listens everywhere goes by the name under which the browser reached it."""
+    if isinstance(address, Address) and address.host in ("0.0.0.0", "::"):
+        return address._replace(host=request.url.hostname or address.host)
+    return address
 
 
 async def _respond(template: str, context: Context, code: HTTPStatus) -> Response:
