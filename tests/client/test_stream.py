@@ -193,6 +193,27 @@ def test_only_a_job_with_a_claim_keeps_an_unused_stream(server, registry, job):
     assert not registry.claim("h").granted
 
 
+def test_a_claim_that_is_granted_beside_the_stream_finds_it_open(server, unary):
+    writer, client = server.client(), server.client(lease_ttl=1)
+    first, second = writer.claim("first"), writer.claim("second")
+    waiters = server.running.registry.signals.waiters
+    waits = {}
+    for key in ("first", "second"):
+        waits[key] = in_background(client.claim, key)
+        eventually(lambda key=key: key in waiters())
+    first.finalize()
+    waits["first"].result(60)
+    time.sleep(2)  # long enough for a heartbeat to close an unused stream
+    assert "ClaimSnapshot" in unary and metric(server, "streams") == 2
+    second.abort()
+    assert waits["second"].result(60).granted
+
+
+def test_a_large_claim_opens_the_stream(registry, unary):
+    assert registry.claim("h", ingredients={f"{n}": "x" * 500 for n in range(500)}).granted
+    assert not unary
+
+
 def test_a_paused_child_is_taken_over_though_its_relay_runs(server, registry, job):
     child = int(job(HOLDS_THE_LOCK, server.address, "forked").hear())
     os.kill(child, signal.SIGSTOP)

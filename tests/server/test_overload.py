@@ -155,6 +155,29 @@ def test_large_answers_wait_for_room_while_small_ones_go_on(server, calls, monke
         eventually(fits)
 
 
+def test_a_caller_that_does_not_read_holds_up_large_answers_only_briefly(
+    server, calls, monkeypatch
+):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(outbox, "_SLOW_SECONDS", 0.1)
+    files = [{"path": f"{n:01000}"} for n in range(2000)]
+    (many,) = calls.RegisterSnapshots(snapshots=[{"record": done("h"), "files": files}]).snapshots
+    get = rpc.GetSnapshotRequest(snapshot_id=many.id, include_files=True)
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        never_read = channel.unary_stream("/snapreg.v1.RegistryService/GetSnapshot")
+        stuck = [never_read(get.SerializeToString())]
+        eventually(lambda: metric(server, "calls_total", method="GetSnapshot") == 1)
+        assert len(calls.stub.GetSnapshot(get, timeout=10).snapshot.files) == 2000
+
+        stuck += [never_read(get.SerializeToString()) for _ in range(4)]
+        eventually(lambda: metric(server, "calls_total", method="GetSnapshot") == 6)
+        waiting = calls.stub.GetSnapshot.future(get)
+        with pytest.raises(grpc.FutureTimeoutError):  # their memory is still bounded
+            waiting.result(0.5)
+        stuck[0].cancel()
+        assert waiting.result(60).snapshot.files
+
+
 def test_heartbeats_go_on_while_a_long_file_list_is_packed(server, calls, monkeypatch):
     def pack_beside_a_heartbeat(files):
         beats.append(calls.stub.Heartbeat(rpc.HeartbeatRequest(execution_id="job"), timeout=10))

@@ -39,7 +39,8 @@ TOO_LATE = "Deadline Exceeded"  # gRPC's words, for a unary call
 
 
 def suits(step: Call) -> bool:
-    return len(step.request) <= REQUEST_BYTES
+    """A claim always does, since its build may need the stream to be open."""
+    return len(step.request) <= REQUEST_BYTES or step.method == "ClaimSnapshot"
 
 
 def grace(overdue: float) -> float:
@@ -74,14 +75,17 @@ class Exchange:
         self._channels = channels
         self._address = address
         self._stream: _Stream | None = None
-        self._used_at = -math.inf
+        self._wanted_until = -math.inf
 
     def is_wanted(self, step: Call) -> bool:
         """Closes an unused stream, which costs two threads here and 25 kB on the server."""
-        if not step.routine or time.monotonic() - self._used_at < _UNUSED_SECONDS:
+        if not step.routine or time.monotonic() < self._wanted_until:
             return True
         self.close()
         return False
+
+    def keep_for(self, seconds: float) -> None:
+        self._wanted_until = max(self._wanted_until, time.monotonic() + seconds)
 
     def call(self, step: Call) -> Any:
         """The caller holds `in_use`."""
@@ -94,7 +98,7 @@ class Exchange:
             stream.cancel()
             raise
         if not step.routine:
-            self._used_at = time.monotonic()
+            self.keep_for(_UNUSED_SECONDS)
         return unwrapped(step, answer)
 
     def close(self) -> None:

@@ -71,6 +71,8 @@ class GrpcTransport(Transport):
                     return exchange.call(step)
             finally:
                 exchange.in_use.release()
+        if step.method == "ClaimSnapshot":  # it may be granted long after the stream's last call
+            exchange.keep_for(step.timeout)
         method = self._channels.method(step.address, step.method)
         try:
             return method(step.request, step.timeout, self._channels.metadata)
