@@ -3,7 +3,7 @@ VENV ?= .venv
 # `make test EXTRAS=test-all` adds the tests of TensorFlow, PostgreSQL, S3 and the dashboard.
 EXTRAS ?= test
 
-.PHONY: run test lint stubs bench
+.PHONY: run test lint stubs reference bench
 
 run: $(VENV)/.has-server
 	$(VENV)/bin/snapreg-server serve
@@ -23,6 +23,9 @@ lint: $(VENV)/.has-lint
 bench:
 	$(MAKE) VENV=.venv-bench .venv-bench/.has-bench
 	.venv-bench/bin/python -m benchmarks $(SUITE)
+
+reference:
+	$(PYTHON) docs/reference.py > docs/reference.md
 
 stubs: export PATH := $(abspath $(VENV))/bin:$(PATH)
 stubs: $(VENV)/.has-stubs

@@ -49,3 +49,8 @@ def test_examples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_follows_the_docstrings():
+    made = subprocess.check_output([sys.executable, TOP / "docs/reference.py"], text=True)
+    assert made == (TOP / "docs/reference.md").read_text(), "run `make reference`"
