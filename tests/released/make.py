@@ -37,6 +37,19 @@ def dataset():
     return tf.data.Dataset.range(5).map(lambda n: {"tokens": tf.range(n), "text": tf.as_string(n)})
 
 
+def divided():
+    import tensorflow as tf
+
+    return tf.data.Dataset.range(150_000).map(lambda n: tf.cast(n // 1000, tf.uint8))
+
+
+def rows_of(number):
+    import numpy as np
+
+    for _ in range(number):
+        yield {"matrix": np.eye(number, dtype="float32"), "about": {"text": "é", "ids": [number]}}
+
+
 def write_words(directory):
     Path(directory, "words.txt").write_text("to be or not")
 
@@ -47,6 +60,8 @@ def fill(server, root):
     with server.client(run_id="writer") as registry:
         registry.materialize("words", root, write_words, name="words", labels={"split": "train"})
         snapreg.tf.snapshot(dataset(), root, registry=registry, name="tokens")
+        snapreg.tf.snapshot(divided(), root, registry=registry, name="divided", compression="gzip")
+        snapreg.rows(rows_of, range(3), root, registry=registry, name="rows")
         *_, invalid, deleted = registry.register_many(
             [record("writing"), done("twice"), done("twice"), done("invalid"), done("deleted")]
         )
