@@ -67,6 +67,9 @@ def named_sources(sources: Sources) -> list[Source]:
 
 
 def locate(path: str, working_directory: str) -> str:
+    joined = path if path.startswith("/") else f"{working_directory}/{path}"
+    if not (path.startswith("~") or joined.endswith("/") or "//" in joined or "/." in joined):
+        return joined  # most paths need no more, and a job may list a million
     return absolute(os.path.join(working_directory, os.path.expanduser(local_path(path))))
 
 
