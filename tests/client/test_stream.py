@@ -95,6 +95,17 @@ def test_an_answer_that_waited_for_a_blocked_loop_is_not_late(server):
     asyncio.run(main())
 
 
+def test_closing_a_client_ends_a_call_whose_stream_was_just_opening(server):
+    async def main():
+        async with snapreg.aio.Client(server.address) as client:
+            lookup = asyncio.create_task(client.lookup("h"))
+            closing = asyncio.create_task(client.close())
+            _, pending = await asyncio.wait([lookup, closing], timeout=10)
+            assert not pending
+
+    asyncio.run(main())
+
+
 def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, monkeypatch):
     def expire_and_cancel(exchange, limit):
         limit.reschedule(0)

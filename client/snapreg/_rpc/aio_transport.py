@@ -80,7 +80,7 @@ class _Exchange:
     async def call(self, step: Call) -> Any:
         request, call = exchange.wrapped(step), self._call
         self._sent += len(request)
-        if call is None or call.done() or self._sent > exchange.STREAM_BYTES:
+        if is_new := call is None or call.done() or self._sent > exchange.STREAM_BYTES:
             if call:
                 call.cancel()
             method = self._channels.method(step.address, "Exchange")
@@ -92,6 +92,8 @@ class _Exchange:
         self._timer = asyncio.get_running_loop().call_later(step.timeout, self._check, limit)
         try:
             async with limit:
+                if is_new:
+                    await _started_or_ended(call)
                 # A write fails only if the stream has ended, and the read then says why.
                 with suppress(asyncio.InvalidStateError, grpc.RpcError):
                     await call.write(request)
@@ -113,6 +115,18 @@ class _Exchange:
     def _check(self, limit: asyncio.Timeout) -> None:
         now = asyncio.get_running_loop().time()
         limit.reschedule(now + exchange.grace(now - self._timer.when()))
+
+
+async def _started_or_ended(call: Any) -> None:
+    """A write waits for its stream to start, and never wakes if that is cancelled first."""
+
+    async def start() -> None:
+        with suppress(grpc.RpcError):
+            await call.wait_for_connection()
+
+    starting = asyncio.create_task(start())
+    call.add_done_callback(lambda _: starting.cancel())
+    await asyncio.wait([starting])
 
 
 class _Stream:
