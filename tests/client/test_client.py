@@ -76,7 +76,7 @@ def test_importing_it_loads_nothing_heavy(database):
 def test_keys_and_datasets_are_loaded_at_first_use(database):
     code = """
 import snapreg, sys
-print([name in sys.modules for name in ("snapreg._keys", "snapreg._datasets.getting")])
+print([name in sys.modules for name in ("snapreg._keys.walk", "snapreg._datasets.getting")])
 print("rows" in dir(snapreg), snapreg.rows.__name__, hasattr(snapreg, "rowz"))
 """
     said = subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -5,7 +5,7 @@ from google.protobuf import descriptor_pb2
 
 import snapreg
 from tests.support import needs
-from tests.support.processes import free_port
+from tests.support.processes import eventually, free_port
 
 tf = needs.package("tensorflow")
 
@@ -105,7 +105,7 @@ def test_the_keras_callback_reports_handles_and_memory(server, caplog):
 
     server.stop()  # training goes on without it
     model.fit(data, callbacks=[snapreg.tf.Reporter(registry)], verbose=0)
-    assert "could not report" in caplog.text
+    eventually(lambda: "could not report" in caplog.text)
 
 
 def test_training_does_not_wait_for_a_registry_that_is_down(job):
