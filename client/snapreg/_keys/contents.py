@@ -60,18 +60,21 @@ def digest_files(
     by_shard: dict[int, list[str]] = defaultdict(list)
     for parent, together in groupby(files, lambda path: path.rpartition("/")[0]):
         by_shard[zlib.crc32(os.fsencode(parent)) % _SHARDS] += together
-    directories = [shared] if shared else []
-    with suppress(OSError):
-        directories[:0] = [str(cache_directory("contents"))] if files else []
     digests: dict[str, str] = {}
     progress = progress or Progress()
     for shard, paths in sorted(by_shard.items()):
-        memos = [_memo(f"{directory}/{shard:02x}") for directory in directories]
-        if not (paths := _recall(memos, paths, files, digests)):
+        # Each part of a dataset asks by itself, so first try what needs no I/O.
+        loaded = [memo.loaded for memo in [*_memos[shard].values()]]
+        if not (paths := _recall(loaded, paths, files, digests)):
+            continue
+        memos = _memos_of(shard, shared)
+        if not (paths := _recall(map(_Memo.entries, memos), paths, files, digests)):
             continue
         with _one_reader(memos, sum(files[path].size for path in paths)) as has_waited:
             learnt = {}
-            for path in _recall(memos, paths, files, digests) if has_waited else paths:
+            if has_waited:
+                paths = _recall(map(_Memo.entries, memos), paths, files, digests)
+            for path in paths:
                 digests[path], is_settled = _read(path, files[path], progress)
                 if is_settled:
                     learnt[_name(path)] = _entry(files[path], digests[path])
@@ -81,23 +84,22 @@ def digest_files(
 
 
 def _recall(
-    memos: Sequence[_Memo],
+    memos: Iterable[Mapping[bytes, bytes]],
     paths: list[str],
     files: Mapping[str, Signature],
     digests: dict[str, str],
 ) -> list[str]:
     """Fills in `digests`, and returns the paths that no memo knows."""
-    for memo in memos:
-        if not paths:
-            break
-        entries, unknown = memo.entries(), []
+    for entries in memos:
+        unknown = []
         for path in paths:
             entry = entries.get(_name(path), b"")
             if entry and entry == _entry(files[path], digest := entry[:32].decode("latin-1")):
                 digests[path] = digest
             else:
                 unknown.append(path)
-        paths = unknown
+        if not (paths := unknown):
+            break
     return paths
 
 
@@ -147,7 +149,7 @@ class _Memo:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._entries: dict[bytes, bytes] = {}
+        self.loaded: dict[bytes, bytes] = {}
         self._inode = self._offset = 0
 
     def entries(self) -> dict[bytes, bytes]:
@@ -156,19 +158,19 @@ class _Memo:
                 self._inode, self._offset = inode, 0
             file.seek(self._offset)
             for line in file:
-                self._entries[line[:16]] = line[16:-1]
+                self.loaded[line[:16]] = line[16:-1]
             self._offset = file.tell()
-        return self._entries
+        return self.loaded
 
     def add(self, learnt: dict[bytes, bytes]) -> None:
         if not learnt:
             return
         with suppress(OSError):
-            if self._offset // 65 < 1000 + 2 * min(len(self._entries), _SHARD_ENTRIES):
+            if self._offset // 65 < 1000 + 2 * min(len(self.loaded), _SHARD_ENTRIES):
                 _append(self.path, learnt.items())
             else:
                 draft = f"{self.path}.{secrets.token_hex(8)}"
-                _append(draft, list((self._entries | learnt).items())[-_SHARD_ENTRIES:])
+                _append(draft, list((self.loaded | learnt).items())[-_SHARD_ENTRIES:])
                 os.replace(draft, self.path)
 
 
@@ -179,11 +181,14 @@ def _append(path: str, entries: Iterable[tuple[bytes, bytes]]) -> None:
             os.fchmod(file.fileno(), os.stat(os.path.dirname(path)).st_mode & 0o666)
 
 
-_memos: dict[str, _Memo] = {}
+_memos: dict[int, dict[str, _Memo]] = defaultdict(dict)  # by shard and directory
 
 
-def _memo(path: str) -> _Memo:
-    return _memos.get(path) or _memos.setdefault(path, _Memo(path))
+def _memos_of(shard: int, shared: str | None) -> list[_Memo]:
+    directories = [shared] if shared else []
+    with suppress(OSError):
+        directories.insert(0, str(cache_directory("contents")))
+    return [_memos[shard].setdefault(d, _Memo(f"{d}/{shard:02x}")) for d in directories]
 
 
 class Progress:

@@ -30,6 +30,7 @@ _DYNAMIC = {
 _ENVIRONMENT = {"os.environ", "os.getenv"}
 _ARGUMENT_PARSERS = {"parse_args", "parse_known_args"}
 _SPELLINGS = {".": ".{}", "[": "[{!r}]", "/": " / {!r}"}
+_CONTAINERS = (dict, set, list, deque)
 
 
 class Walk(Speller):
@@ -58,7 +59,7 @@ class Walk(Speller):
         """A walk that goes on from this finished one, and leaves it as it is."""
         other = copy.copy(self)
         for name, held in vars(self).items():
-            if isinstance(held, dict | set | list | deque):
+            if isinstance(held, _CONTAINERS):
                 setattr(other, name, held.copy())
         other.start_over()
         other._library_names.clear()  # a build may since have drawn from a generator
