@@ -1,4 +1,5 @@
 import os
+import re
 import secrets
 from contextlib import ExitStack
 
@@ -91,6 +92,18 @@ def root(request, tmp_path):
     if request.param == "s3":
         return f"{request.getfixturevalue('s3_bucket')}/{secrets.token_hex(4)}"
     return str(tmp_path / "root")
+
+
+@pytest.fixture
+def reasons(caplog):
+    """Takes the reasons for building that jobs have logged since it was last called."""
+
+    def take():
+        found = re.findall(r"cannot reuse .*? \(\w{8}\)\. (.*)", caplog.text)
+        caplog.clear()
+        return found
+
+    return take
 
 
 @pytest.fixture

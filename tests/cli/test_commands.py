@@ -116,6 +116,7 @@ def test_show_says_why_a_job_missed(run, server, registry, tmp_path):
     server.client(run_id="reader").reuse("c")
     text = run("show", third.id[:8].upper(), "--files")
     assert f"Why {second.id[:8]} was not reused\nThe input files changed." in text
+    assert "differs: input_files" in text and "differs: graph" not in text
     assert re.search(r"Readers\n.*\nreader ", text) and re.search(r"1.5 kB .* part", text)
     assert run("show", third.id, first.id, "--json")["miss"]["differences"] == [
         "graph",

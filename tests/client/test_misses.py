@@ -61,3 +61,34 @@ def test_a_miss_with_the_same_hash():
     assert "on another volume" in misses.explain(new, snapshot(1, "h", volume="v"))
     assert "was deleted" in misses.explain(new, snapshot(1, "h", state=snapreg.DELETED))
     assert "same key" in misses.explain(new, snapshot(1, "h", state=snapreg.FINALIZED))
+
+
+def reason(*history):
+    """For the last of these sets of ingredients, given the others."""
+    *earlier, new = (snapshot(at, ingredients=each) for at, each in enumerate(history, 1))
+    return misses.explain(new, misses.previous(new, reversed(earlier)))
+
+
+def test_a_sweep_blames_each_edit_and_then_a_new_parameter():
+    history = [{"argument n": str(n), "file a": "1", "function f": "1"} for n in range(10)]
+    for edit, sentence in [
+        ({"file a": "2"}, 'The file "a" changed.'),
+        ({"file a": "3", "function f": "2"}, 'The file "a" and the function "f" changed.'),
+    ]:
+        for n in (3, 9, 0, 5, 1, 2, 8, 7, 6, 4):
+            history.append(history[n] | edit)
+            assert reason(*history) == sentence
+    assert reason(*history, history[-1] | {"argument n": "10"}) == 'The argument "n" changed.'
+
+
+def test_what_only_follows_from_an_edit_is_not_blamed():
+    old = {"argument path": "1", "file a": "1", "input_files": "1", "function f": "1"}
+    new = {"argument path": "2", "file b": "1", "input_files": "2", "function f": "1"}
+    assert reason(old, new) == 'The argument "path" changed.'
+    calls_more = old | {"function f": "2", "function g": "1", "library numpy": "1"}
+    assert reason(old, calls_more) == 'The function "f" changed.'
+
+
+def test_files_are_not_blamed_for_becoming_too_many_to_name():
+    named = {f"file {n}": "1" for n in range(100)} | {"input_files": "1"}
+    assert reason(named, {"input_files": "2"}) == "The input files changed."

@@ -47,9 +47,13 @@ class Runner(contextlib.AbstractContextManager):
         for process in self._sides:
             process.communicate()
 
-    def outcome(self, case, top):
-        """What the cache did after the edit, and whether the edit changes the data."""
-        before, after = (self._run(case, top, side) for side in (0, 1))
+    def outcome(self, case, top, sets=1):
+        """What the cache did after the edit, and whether the edit changes the data.
+
+        snapreg sweeps over that many parameter sets. `reasons` then has those that it logged.
+        """
+        before, after = (self._run(case, top, side, sets) for side in (0, 1))
+        self.reasons = re.findall(r"cannot reuse .*? \(\w{8}\)\. (.*)", after["log"])
         changes = before["truth"] != after["truth"]
         if "refusal" in after:
             return "refused", changes
@@ -58,7 +62,7 @@ class Runner(contextlib.AbstractContextManager):
             return "rebuilt", changes
         return "reused", changes
 
-    def _run(self, case, top, side):
+    def _run(self, case, top, side, sets):
         checkout = top / f"checkout{side * case.moved}"
         for name, text in {"main.py": case.main + ENDING, **case.files}.items():
             path = checkout / edited(name, side)
@@ -69,7 +73,7 @@ class Runner(contextlib.AbstractContextManager):
                     os.utime(path, (10**9, 10**9))
         time.sleep(0.025)  # so that digests are remembered, as those of older files are
         environment = {name: edited(text, side) for name, text in case.environment.items()}
-        environment["CACHE"] = str(top / "cache")
+        environment |= {"CACHE": str(top / "cache"), "SETS": str(sets)}
         arguments = edited(case.arguments, side).split()
         return json.loads(self.run(side, checkout / "main.py", checkout, arguments, environment))
 
@@ -113,22 +117,24 @@ def serve(libraries):
 
 def report(make, args):
     system, cache = os.environ["SYSTEM"], os.environ["CACHE"]
+    log = io.StringIO()
     try:
-        build, data = globals()[f"with_{system}"](make, args, cache)
+        with contextlib.redirect_stderr(log):
+            build, data = globals()[f"with_{system}"](make, args, cache)
         answer = {"build": build, "data": data}
     except Refusal as error:
         answer = {"build": None, "refusal": str(error)}
     # A generator can be run only once, so a build has the truth of that case.
     truth = make(*args)
     answer["truth"] = answer.get("data") if truth is None and "data" in answer else repr(truth)
-    print(json.dumps(answer))
+    print(json.dumps(answer | {"log": log.getvalue()}))
 
 
 class Refusal(Exception):
     pass
 
 
-def write(directory, make, args):
+def write(directory, make, args, variant):
     Path(directory, "data").write_text(repr(make(*args)))
 
 
@@ -136,7 +142,8 @@ def with_snapreg(make, args, cache):
     import snapreg
 
     try:
-        directory = snapreg.cached(cache)(write)(make, args)
+        for variant in range(int(os.environ["SETS"])):
+            directory = snapreg.cached(cache, name=cache[-200:])(write)(make, args, variant)
     except snapreg.Unhashable as error:
         raise Refusal(error) from None
     return directory.snapshot.id, Path(directory, "data").read_text()

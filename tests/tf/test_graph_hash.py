@@ -197,7 +197,7 @@ def test_ingredients_show_what_differs():
         ("renamed dict key", {"element_spec"}),
         ("text file", {"input_files", "file d/b.txt"}),
         ("version alone", {"version"}),
-        ("generator's global", {"graph", "global SPLIT"}),
+        ("generator's global", {"global SPLIT"}),
     ]:
         assert differing(pairs.hash_side(case, 0), pairs.hash_side(case, 1)) == ingredients
 

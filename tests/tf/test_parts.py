@@ -245,3 +245,17 @@ def test_a_run_rebuilds_once(snapshot, server, registry, make):
         assert values(snapshot(make(), registry=rank, rebuild=True)) == old
     assert {s.id for s in registry.list_snapshots(state=snapreg.INVALID)} == before
     assert len(list(registry.list_snapshots(state=snapreg.FINALIZED))) == len(before)
+
+
+def test_a_miss_gets_one_line_that_names_its_cause(snapshot, reasons):
+    def get(dataset):
+        snapshot(dataset, name="name")
+        return reasons()
+
+    assert get(lines()) == []
+    Path("1.txt").write_text("edited")
+    Path("3.txt").write_text("edited")
+    assert get(lines()) == ['The file "1.txt" and the file "3.txt" changed.']
+    assert get(lines().shuffle(9, seed=1)) == ["The graph changed."]
+    assert get(lines().shuffle(9, seed=2)) == ["A shuffle's seed changed."]
+    assert get(lines().shuffle(8, seed=2)) == ["The graph changed."]

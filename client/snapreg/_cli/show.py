@@ -23,7 +23,7 @@ def show(
 ) -> None:
     """Show a snapshot, and why its job missed.
 
-    It is compared with EARLIER_ID, or else with the previous snapshot of its name.
+    It is compared with EARLIER_ID, or else with the closest earlier snapshot of its name.
     Four or more digits of an id are enough.
     """
     found = registry.get_snapshot(snapshot_id, files=files)
@@ -46,6 +46,8 @@ def show(
     if miss:
         output.heading(f"Why {miss['earlier_id'][: output.SHORT_ID]} was not reused")
         output.line(miss["explanation"])
+        for name in miss["differences"]:
+            output.line(f"  differs: {name}")
     if found.waiters:
         activity.print_waits(((snapshot, waiter) for waiter in found.waiters), output.now())
     lineage.print_branches("Made from", made_from)
@@ -73,7 +75,10 @@ def _miss(registry: Client, snapshot: pb.Snapshot, earlier_id: str | None) -> di
         earlier = registry.get_snapshot(earlier_id).snapshot
     else:
         namesakes = registry.list_snapshots(
-            name=snapshot.name, labels=misses.part_labels(snapshot), before=snapshot.created_at
+            name=snapshot.name,
+            labels=misses.part_labels(snapshot),
+            before=snapshot.created_at,
+            page_size=misses.LOOK_BACK,
         )
         earlier = misses.previous(snapshot, namesakes)
     if earlier is None:

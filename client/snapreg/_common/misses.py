@@ -1,6 +1,8 @@
 """Why a job built a snapshot instead of reusing an earlier one of the same name."""
 
+import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import islice
 
 from snapreg.v1 import resources_pb2 as pb
@@ -11,6 +13,7 @@ LOOK_BACK = 100
 _WORDS = {
     "graph": "the graph",
     "element_spec": "the element spec",
+    "shuffle_seed": "a shuffle's seed",
     "version": "the version",
     "input_files": "the input files",
     "parameters": "the parameters",
@@ -26,6 +29,18 @@ _KINDS = (
     *("attribute", "import", "environment", "file", "listing", "pattern", "seed"),
     *("path", "size", "code", "subclasses"),
 )
+_KIND_WORDS = {
+    "environment": "environment variable",
+    "library": "version of the library",
+    "listing": "listing of",
+    "pattern": "matches of",
+    "path": "presence of",
+    "size": "size of",
+    "seed": "seed of",
+    "subclasses": "subclasses of",
+}
+_READ_KINDS = ("file", "listing", "pattern", "path", "size", "environment", "code")
+_SUMS = ("input_files", "reads", "parts")  # each is a digest of many others
 _MOST_WORDS = 6
 _FATES = {
     pb.SNAPSHOT_STATE_WRITING: "has not finished",
@@ -44,37 +59,72 @@ def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Sn
     """The earlier snapshot that best explains a miss, among the first 100 given, newest first.
 
     One that finished beats one that did not, since only that could have been reused. Next comes
-    one with the same key, then one with the same graph hash, and then the newest.
+    one with the same key, then one with the same graph hash, and then the closest.
     """
     if not snapshot.name:
         return None
-    comparable = (
+    comparable = [
         other
         for other in islice(of_its_name, LOOK_BACK)
         if other.created_at < snapshot.created_at and part_labels(other) == part_labels(snapshot)
-    )
+    ]
+    mine = dict(snapshot.ingredients)
+    differ = {other.created_at: _unequal(mine, dict(other.ingredients)) for other in comparable}
 
-    def rank(other: pb.Snapshot) -> tuple[int, ...]:
+    @cache
+    def first_seen(name: str) -> float:
+        """When this ingredient first had the value that it has now."""
+        return min((at for at, names in differ.items() if name not in names), default=math.inf)
+
+    def rank(other: pb.Snapshot) -> tuple[float, ...]:
         same_hash = other.record.graph_hash == snapshot.record.graph_hash
         same_key = same_hash and other.volume == snapshot.volume
-        return other.record.finalized, same_key, same_hash, other.created_at
+        # After an edit, a job of a sweep is one step from its own last run, and one step from a job
+        # that already ran with the edit. The step that is news is the one to the newer value.
+        names = differ[other.created_at]
+        news = min(map(first_seen, names), default=0) if other.ingredients else 0
+        return other.record.finalized, same_key, same_hash, news, -len(names), other.created_at
 
     return max(comparable, key=rank, default=None)
 
 
+def _unequal(new: Mapping[str, str], old: Mapping[str, str]) -> set[str]:
+    return {name for name, _ in new.items() ^ old.items()}
+
+
 def differences(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
     """The names of the ingredients that differ; none if either snapshot recorded none."""
-    new, old = snapshot.ingredients, earlier.ingredients
-    if not new or not old:
-        return []
-    names = [*_WORDS, *sorted({*new, *old} - _WORDS.keys())]
-    return [name for name in names if new.get(name) != old.get(name)]
+    new, old = dict(snapshot.ingredients), dict(earlier.ingredients)
+    names = _unequal(new, old) if new and old else set()
+    return [*(name for name in _WORDS if name in names), *sorted(names - _WORDS.keys())]
+
+
+def causes(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
+    """The differences, less those that only follow from others."""
+    names = differences(snapshot, earlier)
+    both = snapshot.ingredients.keys() & earlier.ingredients.keys()
+    files = [name for name in names if _kind(name) == "file"]
+    if len(files) > _MOST_WORDS and not (_names_files(snapshot) and _names_files(earlier)):
+        names = [name for name in names if name not in files]  # one has too many to name them
+    if any(_kind(name) in _READ_KINDS for name in names):
+        names = [name for name in names if name not in ("input_files", "reads")]
+    # Edited code and values lead to other code, values and files, which therefore come and go.
+    if any(name in both and name not in _SUMS and _kind(name) not in _READ_KINDS for name in names):
+        names = [name for name in names if name in both or name == "version"]
+    return [name for name in names if name != "parts"] or names
+
+
+def _names_files(snapshot: pb.Snapshot) -> bool:
+    return any(_kind(name) == "file" for name in snapshot.ingredients)
+
+
+def _kind(ingredient: str) -> str:
+    return ingredient.partition(" ")[0]
 
 
 def differing(new: Mapping[str, str], old: Mapping[str, str]) -> str:
     """The ingredients that differ between two keys, for an error."""
-    names = sorted(name for name in {*new, *old} if new.get(name) != old.get(name))
-    return ", ".join(map(_words, names[:_MOST_WORDS]))
+    return ", ".join(map(_words, sorted(_unequal(new, old))[:_MOST_WORDS]))
 
 
 def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
@@ -85,12 +135,7 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
         if fate := _FATES.get(earlier.state):
             return f"Nothing changed, but the earlier snapshot {fate}."
         return "Nothing changed: both snapshots have the same key."
-    names = differences(snapshot, earlier)
-    if any(name.startswith(("file ", "listing ", "pattern ")) for name in names):
-        names = [name for name in names if name not in ("input_files", "reads")]
-    if len(names) > 1:  # whatever else changed has changed the parts
-        names = [name for name in names if name != "parts"]
-    words = [_words(name) for name in names]
+    words = [_words(name) for name in causes(snapshot, earlier)]
     if len(words) > _MOST_WORDS:
         words[_MOST_WORDS - 1 :] = [f"{len(words) - _MOST_WORDS + 1} more"]
     if not words:
@@ -102,5 +147,5 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
 def _words(ingredient: str) -> str:
     kind, _, name = ingredient.partition(" ")
     if kind in _KINDS and name:
-        return f'the {kind.replace("environment", "environment variable")} "{name}"'
+        return f'the {_KIND_WORDS.get(kind, kind)} "{name}"'
     return _WORDS.get(ingredient, f'"{ingredient}"')

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from snapreg._datasets import (
     building,
+    explaining,
     layout,
     moves,
     presence,
@@ -153,6 +154,8 @@ class Getter:
         self._rebuild = rebuilding.Rebuild(registry, root)
         self.display = progress.Display()
         self.tally: progress.Tally | None = None  # is told of each build and wait
+        self.explained = False  # one line says why, however many are built
+        self.subject: Recipe | None = None  # what to explain, if not the first that is built
         self.found: dict[str, Directory] = {}
 
     def get_all(self, recipes: dict[str, Recipe]) -> None:
@@ -295,6 +298,7 @@ class Getter:
         graph_hash = claim.snapshot.record.graph_hash
         links = LinkedInputs(self._registry, self._root, self.volume)
         try:
+            self.explain(recipe, claim.snapshot.created_at)
             if self.tally:
                 self.tally.show("building")
             built = building.build(self._root, recipe, claim, links)
@@ -325,6 +329,13 @@ class Getter:
         self.found[graph_hash] = _directory(
             self._registry, self._root, location, snapshot, pin, self._for_whole
         )
+
+    def explain(self, recipe: Recipe, claimed_at: int = 0) -> None:
+        if not self.explained:
+            self.explained, recipe = True, self.subject or recipe
+            while further := self._further.get(layout.graph_hash_of(recipe.key)):
+                recipe = replace(recipe, key=further)
+            explaining.explain(self._registry, recipe, self.volume, claimed_at)
 
     def go_offline(self, error: Unavailable) -> None:
         if not self._may_go_offline:

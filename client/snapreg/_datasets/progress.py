@@ -39,6 +39,14 @@ def reporting_to(reporter: Callable[[Progress], None]) -> Iterator[None]:
         _reporter.set(before)
 
 
+def say(text: str) -> None:
+    """One line, which a job that has not set up logging shows too."""
+    if log.hasHandlers():
+        log.info("snapreg: %s", text)
+    else:
+        print(f"snapreg: {text}", file=sys.stderr)
+
+
 class Tally:
     """One line for many builds."""
 
@@ -77,13 +85,7 @@ class Display:
         elif time.monotonic() >= self._due:
             self._due = time.monotonic() + _LOG_SECONDS
             total = f" of {progress.total_elements:,}" if progress.total_elements else ""
-            line = f"snapreg: {title}" + (
-                f": {progress.elements:,}{total}" * bool(progress.elements)
-            )
-            if log.hasHandlers():
-                log.info("%s", line)
-            else:
-                print(line, file=sys.stderr)
+            say(title + f": {progress.elements:,}{total}" * bool(progress.elements))
 
     def close(self) -> None:
         if self._bar is not None:

@@ -11,7 +11,7 @@ from snapreg._keys.digests import digest_json
 from snapreg._keys.files import InputFiles
 
 _DIGEST = re.compile("[0-9a-f]{64}")
-_NAMED_FILES = 100
+NAMED_FILES = 100
 
 # So that a text made from a key, such as f"{key}/{n}", leads back to it.
 _made: weakref.WeakValueDictionary[str, Key] = weakref.WeakValueDictionary()
@@ -51,10 +51,10 @@ class Key(str):
         digests = [digest for each in files for digest in each.digests()]
         ingredients = {**ingredients, "input_files": digest_json(digests)}
         key = cls._join(digest_json(sorted(ingredients.items())), within)
-        if sum(map(len, files)) <= _NAMED_FILES:
+        if sum(map(len, files)) <= NAMED_FILES:
             for name, stamp in (item for each in files for item in each.items()):
                 ingredients[f"file {name.partition('?')[0] or stamp.location}"] = stamp.digest
-        key.ingredients = _within_limits(ingredients)
+        key.ingredients = within_limits(ingredients)
         key._files += files
         key._memory_checks += filter(None, [check_memory])
         key.has_code |= has_code
@@ -79,7 +79,7 @@ class Key(str):
     def further(self, ingredients: Mapping[str, str]) -> Key:
         """The key of the same call where these ingredients count too."""
         key = self._join(digest_json([self, sorted(ingredients.items())]), [self])
-        key.ingredients = _within_limits({**self.ingredients, **ingredients})
+        key.ingredients = within_limits({**self.ingredients, **ingredients})
         return key
 
     def locations(self) -> Iterator[str]:
@@ -142,11 +142,11 @@ def as_key(text: str) -> Key:
         return text
     within = keys_within(text)
     key = Key._join(text, within)
-    key.ingredients = _within_limits({n: d for k in within for n, d in k.ingredients.items()})
+    key.ingredients = within_limits({n: d for k in within for n, d in k.ingredients.items()})
     return key
 
 
-def _within_limits(ingredients: Mapping[str, str]) -> dict[str, str]:
+def within_limits(ingredients: Mapping[str, str]) -> dict[str, str]:
     """As the registry can store them. Of too many, the most numerous kind becomes one."""
     fitted: dict[str, str] = {}
     for name, digest in ingredients.items():

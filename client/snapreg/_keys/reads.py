@@ -185,10 +185,11 @@ def further_key(key: Key, reads: Sequence[Read], memo: str | None) -> Key | None
     elsewhere = dict(zip(aliased, _present(places, memo), strict=True))
     differing = {}
     for read, digest in zip(reads, present, strict=True):
+        path = read.path
         if (other := elsewhere.get(read, _ABSENT)) not in (_ABSENT, digest):
-            digest += other
+            path, digest = read.alias, digest + other
         if digest != read.digest:
-            differing[f"{read.kind} {read.path}"] = digest
+            differing[f"{read.kind} {path}"] = digest
     if not differing:
         return None
     # The recorded state counts too: a rebuilt snapshot of `key` may have recorded another.

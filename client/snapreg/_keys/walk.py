@@ -108,7 +108,9 @@ class Walk(Speller):
             if known := self.name_of(code):
                 return known
             # Without its module, so that a script has the same keys when it is imported.
-            name, follow = code.__qualname__.replace(".<locals>", ""), self._function
+            # A decorator's wrapper goes by its own name, and not by the one that it took.
+            own = code.__code__.co_qualname if hasattr(code, "__wrapped__") else code.__qualname__
+            name, follow = own.replace(".<locals>", ""), self._function
         if (id(code), "") not in self._labels:
             label = self._label(code, "", name)
             self._pending.append((follow, code, label, f"{self._way[-500:]}{label} -> "))
@@ -175,6 +177,8 @@ class Walk(Speller):
             labels = self._globals(space, summary.globals)
             self._put(f"function {label}", digest_json([summary.logic, labels]))
             self._outside(summary, space, label)
+        if hasattr(function, "__wrapped__"):
+            self._put(f"function {label}", function.__qualname__)
         extra = {name: value for name, value in vars(function).items() if name[:2] != "__"}
         if "registry" in extra and "dispatch" in extra:  # singledispatch; its closure is a cache
             self._variable("variable", f"{label}.registry", "registry", extra["registry"])
@@ -203,7 +207,8 @@ class Walk(Speller):
             if name not in space or name in ("__name__", "__builtins__") or name in self.ignore:
                 labels.append("")
             elif name == "__file__":  # for what lies beside it, and not for its comments
-                labels.append(os.path.abspath(space[name]))
+                labels.append(self._label(space, name, name))
+                self.ingredients[f"global {labels[-1]}"] = digest_text(os.path.abspath(space[name]))
             else:
                 value = self._global(space, name)
                 if isinstance(value, FunctionType | type) and set(uses) == {()}:

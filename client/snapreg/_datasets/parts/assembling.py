@@ -12,7 +12,7 @@ from functools import cached_property
 
 from snapreg._common import limits
 from snapreg._common.parts import PARTS_BYTES_LABEL, WHOLE_FORMAT
-from snapreg._datasets import layout, progress, recorded, wholes
+from snapreg._datasets import explaining, layout, progress, recorded, wholes
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.getting import POLL_SECONDS, Getter
@@ -78,6 +78,8 @@ class Assembly:
         self._title = f"the parts of {plan.name!r}" if plan.name else "parts"
         self._tally = progress.Tally(self._title, plan.count, self._parts.__len__)
         self._getter.tally = self._tally
+        if plan.key:  # otherwise the whole's key would take reading every input
+            self._getter.subject = Recipe(plan.key(), id, plan.name, plan.labels)
 
     def get(self) -> Whole:
         if not (whole := self._reuse()):
@@ -139,9 +141,7 @@ class Assembly:
             key.ingredients = given.ingredients
         else:
             key = Key._join(WHOLE_FORMAT, [])
-            # What all parts share explains a miss of the whole.
-            shared = [part.ingredients.items() for part in keys]
-            key.ingredients = dict(set(shared[0]).intersection(*shared) if keys else ())
+            key.ingredients = explaining.of_whole(keys)
             key = key.further({"parts": digest_json(keys)})
         key.has_code = any(part.has_code for part in keys)
         return key
@@ -198,6 +198,7 @@ class Assembly:
         if self._getter.offline:
             self._try(index)
             return None
+        self._getter.explain(recipe)
         self._tally.show("building")
         expected = str.__str__(recipe.key), getattr(recipe.key, "ingredients", {})
         task = self._plan.portable(index), expected, self._plan.name, self._plan_label, index

@@ -7,7 +7,7 @@ from snapreg._common import limits
 from snapreg._common.misses import PART_LABEL, differing
 from snapreg._common.parts import PART_OF_LABEL, PLAN_LABEL
 from snapreg._datasets.building import Recipe
-from snapreg._datasets.getting import get_all
+from snapreg._datasets.getting import Getter
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
 from snapreg.errors import Busy, InputsChanged
@@ -40,8 +40,10 @@ def work(
             f"The executor's worker differs from this job in {differing(here, ingredients)}. "
             "Give it the same code, files, libraries and working directory."
         )
+    getter = Getter(registry, root, 0, "raise")
+    getter.explained = True  # by the job that sent it
     try:
-        get_all(registry, root, [recipe], 0, "raise")[0].release()
+        getter.get(recipe, 0).release()
     except Busy:
         return False
     return True

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
@@ -19,7 +20,13 @@ from snapreg.tf._hashing.graph import (
     handle_name,
     is_handle,
 )
-from snapreg.tf._hashing.randomness import is_sloppy, is_unordered, is_unseeded, options_of
+from snapreg.tf._hashing.randomness import (
+    is_sloppy,
+    is_unordered,
+    is_unseeded,
+    options_of,
+    shuffle_seeds,
+)
 
 _SEQUENTIAL_FORM = {
     "ParallelMapDatasetV2": "MapDataset",
@@ -41,11 +48,14 @@ _TUNING_OPTIONS = {
 }
 
 
-def graph_digest(graph: Graph, callbacks: dict[bytes, str]) -> str:
-    """`callbacks` holds a digest for the token of each Python callback."""
+def graph_digest(graph: Graph, callbacks: dict[bytes, str], *, seeds: bool = True) -> str:
+    """`callbacks` holds a digest for the token of each Python callback.
+
+    Without the `seeds` of shuffles, the digest is only fit to explain a miss.
+    """
     # Kernels, and so their results, may change between releases.
     release = tf.__version__.split(".")[:2]
-    return digest_json([release, _Digester(graph, callbacks).summary(graph.main).digest])
+    return digest_json([release, _Digester(graph, callbacks, seeds).summary(graph.main).digest])
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,8 @@ class _Summary:
 
 
 class _Digester:
-    def __init__(self, graph: Graph, callbacks: dict[bytes, str]) -> None:
+    def __init__(self, graph: Graph, callbacks: dict[bytes, str], seeds: bool) -> None:
+        self._seeds = seeds
         self._graph = graph
         self._callbacks = callbacks
         self._summaries: dict[Body, _Summary] = {}
@@ -81,7 +92,9 @@ class _Digester:
         skipped: dict[Node, Edge] = {}
         inputs: dict[Node, list[Edge]] = {}
         for node in body.nodes:
-            inputs[node] = [skipped.get(edge.node, edge) for edge in _deciding_inputs(node)]
+            inputs[node] = [
+                skipped.get(edge.node, edge) for edge in _deciding_inputs(node, self._seeds)
+            ]
             if self._is_tuning_stage(node):
                 skipped[node] = inputs[node][0]
 
@@ -150,12 +163,14 @@ class _Digester:
         return str(options.SerializeToString(deterministic=True).hex())
 
 
-def _deciding_inputs(node: Node) -> list[Edge]:
+def _deciding_inputs(node: Node, seeds: bool) -> list[Edge]:
     ignored = set()
     if node.op in _SEQUENTIAL_FORM and not _cycle_depends_on_cores(node):
         ignored = _PARALLELISM_INPUTS
     elif node.op in ops.FILE_READERS:
         ignored = {"buffer_size"}
+    elif not seeds and shuffle_seeds(node):
+        ignored = {"seed", "seed2"}
     elif node.op == "Assert":
         ignored = {"data"}  # the message, which quotes the names of tensors
     return [edge for name, edges in node.inputs.items() if name not in ignored for edge in edges]
@@ -168,7 +183,12 @@ def _attr_counts(name: str) -> bool:
 
 
 def _attr_digest(node: Node, name: str) -> object:
-    value = node.attr(name)
+    if name not in node.digests:
+        node.digests[name] = _value_digest(node.attr(name))
+    return node.digests[name]
+
+
+def _value_digest(value: Any) -> object:
     if content := value.tensor.tensor_content:  # may be huge: do not serialize it once more
         shape = [dim.size for dim in value.tensor.tensor_shape.dim]
         return value.tensor.dtype, shape, digest_bytes(content)

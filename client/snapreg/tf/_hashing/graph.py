@@ -36,6 +36,7 @@ class Node:
     inputs: dict[str, list[Edge]] = field(default_factory=dict)
     controls: list[Node] = field(default_factory=list)
     mark: marks.Mark | None = None
+    digests: dict[str, object] = field(default_factory=dict)  # of attributes, which may be huge
 
     @property
     def edges(self) -> list[Edge]:

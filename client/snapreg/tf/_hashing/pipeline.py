@@ -6,8 +6,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.example.example_parser_configuration_pb2 import VarLenFeatureProto
 
+from snapreg._keys.digests import digest_json
 from snapreg._keys.files import InputFiles
-from snapreg._keys.keys import Key
+from snapreg._keys.keys import Key, within_limits
 from snapreg._keys.making import Ignore, digest_value
 from snapreg._keys.sources import Sources, named_sources
 from snapreg.errors import InputsChanged, Unhashable
@@ -21,7 +22,7 @@ from snapreg.tf._hashing.first_pass import needs_copy, rebuild
 from snapreg.tf._hashing.graph import Graph
 from snapreg.tf._hashing.inputs import GraphFiles
 from snapreg.tf._hashing.paths import ReadPaths
-from snapreg.tf._hashing.randomness import refuse_shared_draws
+from snapreg.tf._hashing.randomness import refuse_shared_draws, shuffle_seeds
 
 
 class HashedPipeline:
@@ -73,6 +74,7 @@ class HashedPipeline:
         watch = self._read_only and any(n.op in ops.MUTABLE_RESOURCES for n in graph.main.nodes)
         check = self._unchanged_graph if watch else None
         self.key = self.key_of({"graph": self._digest}, [self.scan(GraphFiles.of(paths))], check)
+        self.key.ingredients = within_limits(self.key.ingredients | self._graph_apart())
         self.element_spec = dataset.element_spec
         self.var_len_features = read_features(graph)
 
@@ -119,6 +121,15 @@ class HashedPipeline:
         return rebuild(
             graph, self._dataset, report=self._computes_paths, has_sources=self._has_sources
         )
+
+    def _graph_apart(self) -> dict[str, str]:
+        """Keeps a seed or a callback from being blamed on the graph. It changes no key."""
+        seeds = list(filter(None, map(shuffle_seeds, self.graph.nodes())))
+        if not seeds and not self._python:
+            return {}
+        names = {token: key.ingredients["called"] for token, key in self._python.items()}
+        graph = {"graph": graph_digest(self.graph, names | {b"": ""}, seeds=False)}
+        return graph | {"shuffle_seed": digest_json(sorted(seeds))} if seeds else graph
 
     def _unchanged_graph(self) -> Graph:
         graph = Graph.of(self._dataset)

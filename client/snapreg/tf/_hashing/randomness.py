@@ -67,6 +67,12 @@ def is_unseeded(node: Node) -> bool:
     return node.op in ops.RANDOM and not node.attr("seed").i and not node.attr("seed2").i
 
 
+def shuffle_seeds(node: Node) -> list[int]:
+    """Empty unless it is a shuffle whose seeds are constants."""
+    seeds = [node.constant(name) for name in ("seed", "seed2") if node.op in _SHUFFLES]
+    return [int(each[0]) for each in seeds if each] if all(seeds) else []
+
+
 def moves_on(node: Node) -> bool:
     """Whether a shuffle or a random source draws anew for each pass."""
     return bool(
