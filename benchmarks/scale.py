@@ -1,4 +1,4 @@
-"""A million snapshots beside ten thousand."""
+"""A million snapshots beside ten thousand, and 5,000 parts beside fifty."""
 
 import os
 import re
@@ -13,9 +13,11 @@ from urllib.parse import quote
 import snapreg
 from benchmarks.measuring import compare, duration, megabytes, resident, row, table
 from benchmarks.systems import common, ours
+from snapreg._common.parts import WHOLE_FORMAT
 from tests.support.processes import ServerProcess
 
 SIZES = (10_000, 1_000_000)
+PART_COUNTS = (50, 5000)
 
 
 def varied_snapshots(start, stop):
@@ -31,6 +33,11 @@ def varied_snapshots(start, stop):
         yield snapshot
 
 
+def visit(server, path):
+    site = re.search(r"http://[\d.:]+", server.banner)[0]
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(site + path).read()
+
+
 def works(server, client, size):
     def page(**filters):
         assert len(list(islice(client.list_snapshots(page_size=100, **filters), 100))) == 100
@@ -38,10 +45,6 @@ def works(server, client, size):
     def write():
         with client.claim(common.new_hash()) as claim:
             claim.finalize()
-
-    def visit(path):
-        site = re.search(r"http://[\d.:]+", server.banner)[0]
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(site + path).read()
 
     def ls():
         command = [sys.executable, "-m", "snapreg", "ls", "--address", server.address]
@@ -63,12 +66,12 @@ def works(server, client, size):
         "by state": partial(page, state="writing"),
         "by time, half-way down": partial(page, before=middle.created_at),
         "`snapreg ls`": ls,
-        "Dashboard: overview": partial(visit, "/"),
-        "snapshot list": partial(visit, "/snapshots"),
-        "search": partial(visit, "/snapshots?q=dataset7"),
-        "snapshot page": partial(visit, f"/snapshot?id={middle.id}"),
-        "run list": partial(visit, "/runs"),
-        "run page": partial(visit, f"/run?id={quote(middle.run_id)}"),
+        "Dashboard: overview": partial(visit, server, "/"),
+        "snapshot list": partial(visit, server, "/snapshots"),
+        "search": partial(visit, server, "/snapshots?q=dataset7"),
+        "snapshot page": partial(visit, server, f"/snapshot?id={middle.id}"),
+        "run list": partial(visit, server, "/runs"),
+        "run page": partial(visit, server, f"/run?id={quote(middle.run_id)}"),
         "Claim + finalize": write,
     }
 
@@ -85,7 +88,52 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def pages_with_parts(server, client, count):
+    """One dataset is finished. Of another, half the parts are done and one is being built."""
+    source = client.register(snapreg.SnapshotMetadataRecord(graph_hash="source", finalized=True))
+
+    def labels(name, number):
+        return {"part_of": name, "part": str(number), "part_plan": f"{name}/{count}"}
+
+    def build(key, *, labels=None, **fields):
+        with client.claim(key, labels=labels) as claim:
+            return claim.finalize(**fields).id
+
+    ids = [build(f"a{n}", labels=labels("a", n), inputs=[source.id]) for n in range(count)]
+    whole = build("whole", inputs=ids, format=WHOLE_FORMAT)
+    for number in range(count // 2):
+        build(f"b{number}", labels=labels("b", number))
+    client.claim("being built", labels=labels("b", count // 2))
+    paths = {
+        "Overview": "/",
+        "Snapshot list": "/snapshots",
+        "The dataset's page": f"/snapshot?id={whole}",
+        "Its source's page": f"/snapshot?id={source.id}",
+        "Run page": f"/run?id={quote(client.run_id)}",
+    }
+    return {title: partial(visit, server, path) for title, path in paths.items()}
+
+
 def main(directory, wanted):
+    for measure in (snapshots, parts):
+        if not wanted or measure.__name__ in wanted:
+            measure(directory)
+
+
+def parts(directory):
+    with ExitStack() as stack:
+        all_pages = []
+        for count in PART_COUNTS:
+            server = stack.enter_context(ServerProcess(directory / f"parts{count}.db"))
+            client = stack.enter_context(snapreg.Client(server.address))
+            all_pages.append(pages_with_parts(server, client, count))
+        table("Parts of a dataset", "Page", *(f"{n:,} parts" for n in PART_COUNTS), "Ratio")
+        for title in all_pages[0]:
+            few, many = compare([pages[title] for pages in all_pages], seconds=0.1)
+            row(title, duration(few), duration(many), f"{many / few:.2f}x")
+
+
+def snapshots(directory):
     with ExitStack() as stack:
         servers, all_works = [], []
         for size in SIZES:
