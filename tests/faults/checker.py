@@ -23,6 +23,8 @@ _NEXT_STATES = {
     "DELETED": set(),
 }
 _FINISHED = {"FINALIZED", "DUPLICATE"}
+# The last is of a whole, one of whose parts a collection is about to take.
+_HARMLESS_REASONS = [RETIRED, "it was made from", "it is not marked complete"]
 
 # Besides Unavailable, which any call may give.
 _EXPECTED_ERRORS = {
@@ -197,8 +199,8 @@ def _files(evidence):
         if kept and snapshot.path and (flaw := _flaw(snapshot)):
             yield "files lost", flaw
     for snapshot, change in zip(evidence.log, evidence.changes, strict=True):
-        on_purpose = snapshot.reason == RETIRED or snapshot.reason.startswith("it was made from")
-        if change.state == "INVALID" and not on_purpose:  # a rebuild would hide it
+        harmless = any(words in snapshot.reason for words in _HARMLESS_REASONS)
+        if change.state == "INVALID" and not harmless:  # a rebuild would hide it
             yield "files lost", f"a job found {change.id} damaged: {snapshot.reason}"
     if not evidence.stranger.exists():
         yield "unknown directory collected", str(evidence.stranger)
