@@ -105,6 +105,18 @@ def test_a_comment_in_code_that_a_worker_loads_changes_nothing(run):
     assert printed[0] == printed[1]
 
 
+def test_a_function_that_dill_sends_to_a_worker_brings_no_other_globals_into_the_key(run):
+    needs.installed("multiprocess")
+    first = """
+import multiprocess
+def own(name): return read(name)
+def forked(work, name):
+    with multiprocess.get_context("fork").Pool(1) as pool: return pool.apply(work, [name])
+"""
+    one, other = run("for rate in (1, 2): print(build(forked, own).snapshot.id)", first)
+    assert one == other
+
+
 def test_only_the_workers_of_a_build_are_kept_from_the_cache_of_datasets(run):
     needs.installed("datasets")
     first = """

@@ -138,8 +138,10 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
             log.note("possible file", path)
 
 
-def _on_unpickling(log: Log, _: str, __: list[str], module: str, name: str) -> None:
+def _on_unpickling(log: Log, caller: str, _: list[str], module: str, name: str) -> None:
     """A pickle holds only the name of a class, whose methods may have been edited."""
+    if name == "__dict__" and caller.startswith("multiprocess."):
+        return  # the globals of a function that the build sent to a worker, as `datasets` does
     known, module = log.build.ingredients, module.replace("__mp_main__", "__main__")
     if _is_users(module) and not (f"class {module}.{name}" in known or f"function {name}" in known):
         log.note("code", f"{module}:{name}")

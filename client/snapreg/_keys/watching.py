@@ -20,6 +20,7 @@ from snapreg._keys.log import Event, Log
 _HELPERS = {
     *("pathlib", "os", "glob", "shutil", "contextlib", "codecs", "tokenize", "tempfile"),
     *("genericpath", "posixpath", "collections.abc", "_collections_abc", "subprocess"),
+    "dill._dill",
 }
 _THREAD_STARTS = ("_thread.start_new_thread", "_thread.start_joinable_thread")
 
