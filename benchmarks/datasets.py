@@ -20,7 +20,7 @@ from snapreg.tf import _private as private
 from snapreg.tf import _recipes as recipes
 from tests.support.processes import Job, ServerProcess
 
-ROUNDS = 5
+ROUNDS = 3
 WORK = 32  # seconds
 
 # 400 elements that sleep, as if each job had a machine of its own.

@@ -30,7 +30,7 @@ def stream(
 ) -> Any:
     """Like `read`, but at once. A thread takes the directories, and may wait for each.
 
-    The dataset ends only once `directories` has ended. An exception from it is logged, and reaches
+    The dataset ends only once `directories` has ended. An exception from it reaches the log, and
     the reader as a `tf.errors.OpError`, after the elements that came before.
     """
     _feeds.append(feed := _Feed(directories, spec))
@@ -69,7 +69,8 @@ class _Feed:
         if has_part():
             return self._arrived[step].arrays()
         if self._error:  # raised here, it would come wrapped in a traceback of this callback
-            return _only(_FAILED, text=_summary(self._error))
+            log.error("%s", summary := _summary(self._error), exc_info=self._error)
+            return _only(_FAILED, text=summary)
         whole = self._whole()
         return whole.arrays() if workers > 1 and step == 0 else _only(_END)
 
@@ -93,8 +94,6 @@ class _Feed:
                     self._changed.notify_all()
         except BaseException as error:
             self._error = error
-            if isinstance(error, Exception):
-                log.error("%s", _summary(error), exc_info=error)
         with self._changed:
             self._ended = True
             self._changed.notify_all()
