@@ -25,13 +25,15 @@ WORK = 32  # seconds
 
 # 400 elements that sleep, as if each job had a machine of its own.
 COLD_JOB = """
-    import sys, time, tensorflow as tf, snapreg.tf
+    import sys, threading, time, tensorflow as tf, snapreg.tf
 
     def slow(x):
         computed.append(x)
-        time.sleep(float(work) / 400)
+        with interpreter:  # TensorFlow makes several calls at once, but Python runs only one
+            time.sleep(float(work) / 400)
         return x
 
+    interpreter = threading.Lock()
     computed, (way, root, work) = [], sys.argv[1:]
     list(tf.data.Dataset.range(1).map(lambda x: x))
     print("ready"), input()

@@ -30,7 +30,7 @@ from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
 log = logging.getLogger("snapreg")
 
-# A part costs about 20 ms, so it should hold enough work that this does not show. Where the graph
+# A part costs about 25 ms, so it should hold enough work that this does not show. Where the graph
 # does not tell how much work there is, there are enough parts to share among a few jobs.
 _LEAST_PARTS = 16
 _BYTES_IN_A_PART = 4 << 20
