@@ -234,6 +234,28 @@ def test_a_wait_is_shown_and_bounded(server, registry, root, build, caplog):
 
 
 @on_disk
+def test_a_long_upload_is_not_taken_for_a_stall(server, registry, root, monkeypatch):
+    def progress():
+        return next(registry.list_snapshots()).writer.progress.elements
+
+    def build(directory):
+        Path(directory, "a").touch()
+        snapreg.report_progress(30)
+        eventually(progress)
+
+    def slowly(place, *arguments):
+        eventually(lambda: not progress())
+        with pytest.raises(snapreg.Busy):
+            server.client(stall_timeout=2).materialize("key", root, build, timeout=2.5)
+        return seal(place, *arguments)
+
+    kind = type(open_root(root))
+    seal = kind.seal
+    monkeypatch.setattr(kind, "seal", slowly)
+    assert registry.materialize("key", root, build).snapshot.record.run_id == registry.run_id
+
+
+@on_disk
 def test_many_keys_make_one_line_of_progress(registry, root, build, caplog):
     for _ in range(2):
         registry.materialize_many(dict.fromkeys("abc", build), root, name="words")

@@ -135,6 +135,7 @@ def _run(
             raise Misuse("a process that was forked during a build must exit, not return from it")
         if isinstance(built, Generator | AsyncGenerator):
             raise TypeError("a build must do its work when called, so it cannot be a generator")
+        report(Progress())  # or a long upload would look like a build that has stalled
         snapshot.files.extend(root.seal(snapshot.path, workspace, may_stay))
     # After sealing, which may itself have copied an input that the build linked to.
     reads = recording.finish()

@@ -80,7 +80,7 @@ def _decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, waited: bool) ->
 
 def _stalled_for(writer: Writer, tx: Transaction) -> float:
     """In seconds. Time in an outage does not count, since no report could arrive."""
-    if not writer.progressed_at:
+    if not writer.progress.ByteSize():
         return 0
     return max(0, tx.status.now - max(writer.progressed_at, tx.status.resumed_at)) / SECOND
 
