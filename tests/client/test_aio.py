@@ -191,3 +191,14 @@ def test_cancelling_leaves_no_pin_and_no_directory(run, tmp_path):
         await asyncio.wait_for(until(lambda: not list(tmp_path.glob("b-*"))), 30)
 
     run(main)
+
+
+def test_a_client_serves_one_event_loop_after_another(server):
+    client = snapreg.aio.Client(server.address)
+    claim = asyncio.run(client.claim("h"))
+    finalized = asyncio.run(claim.finalize())
+    with asyncio.Runner() as still_open:
+        assert still_open.run(client.lookup("h")) == finalized
+        with pytest.raises(snapreg.Misuse, match="another event loop"):
+            asyncio.run(client.lookup("h"))
+    asyncio.run(client.close())

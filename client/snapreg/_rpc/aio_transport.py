@@ -12,15 +12,13 @@ from snapreg._rpc.session import Session
 from snapreg._rpc.statuses import Unreachable, translated
 from snapreg._rpc.steps import Call, Open, Plan, Receive, Sleep, Step
 from snapreg._rpc.threads import in_thread
+from snapreg.errors import Misuse
 
 
 class AioTransport:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._channels = Channels(session.settings, grpc.aio)
-        self._exchanges = {
-            address: _Exchange(self._channels) for address in session.settings.addresses
-        }
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def run[T](self, plan: Plan[T]) -> T:
         resume, value = plan.send, None
@@ -39,13 +37,24 @@ class AioTransport:
 
     async def close(self) -> None:
         if not forks.is_child():
+            self._follow_loop()
             for channel in self._channels.detach():
                 await channel.close()
+
+    def _follow_loop(self) -> None:
+        """A channel belongs to one event loop, and each `asyncio.run` has its own."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._loop and not self._loop.is_closed():
+                raise Misuse("another event loop has this client. Make one for each loop.")
+            settings = self._session.settings
+            self._loop, self._channels = loop, Channels(settings, grpc.aio)
+            self._exchanges = {each: _Exchange(self._channels) for each in settings.addresses}
 
     async def _perform(self, step: Step) -> Any:
         if isinstance(step, Sleep):
             return await asyncio.sleep(step.seconds)
         if not forks.is_child():
+            self._follow_loop()
             method, metadata = self._channels.method, self._channels.metadata
             match step:
                 case Call(address, name, request, timeout):
