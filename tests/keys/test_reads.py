@@ -154,6 +154,47 @@ def test_builds_side_by_side_record_their_own_reads(cached):
     assert [reads(directory) for directory in built] == [[("file", "1a")], [("file", "2a")]]
 
 
+def test_a_task_in_another_builds_thread_pool_works_for_the_build_that_gave_it(cached):
+    @cached()
+    def inner(directory):
+        Path(directory, "text").write_text(secret().read_text())
+
+    pool, started, done = ThreadPoolExecutor(1), threading.Event(), threading.Event()
+
+    @cached()
+    def first(directory):
+        pool.submit(started.set), done.wait(30)
+
+    @cached()
+    def second(directory):
+        shutil.copy(f"{pool.submit(inner).result()}/text", directory)
+
+    with pool, ThreadPoolExecutor(1) as beside:
+        beside.submit(first), started.wait(30)
+        try:
+            for expected in "ab":
+                secret().write_text(expected)
+                assert text(second()) == expected
+        finally:
+            done.set()
+
+
+def test_a_builds_thread_is_still_watched_after_it_starts_a_stream(cached):
+    def work():
+        assert list(snapreg.rows(lambda n: {"n": n}, [1], "rows", stream=True, registry=registry))
+        return secret().read_text()
+
+    @cached(ignore=["registry"])
+    def build(directory):
+        with ThreadPoolExecutor(1) as pool:
+            Path(directory, "text").write_text(pool.submit(work).result())
+
+    registry = cached.keywords["registry"]
+    for expected in "ab":
+        secret().write_text(expected)
+        assert text(build()) == expected
+
+
 @pytest.mark.parametrize("is_built", [False, True])
 @pytest.mark.parametrize("thread", ["own", "new", "older"])
 def test_a_build_that_gets_a_dataset_depends_on_what_that_one_read(

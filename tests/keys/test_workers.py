@@ -133,3 +133,71 @@ def state(name):
 
 def test_a_script_without_a_guard_fails_and_does_not_wait_for_itself(run):
     assert run("print(get(default))", guard="True", error="Put that call under `if __name__") == []
+
+
+def test_rows_without_a_guard_fail_and_do_not_wait_for_themselves(run):
+    last = "snapreg.rows(lambda name: {'text': default(read, name)}, ['txt.a'], 'root', timeout=20)"
+    assert run(last, guard="True", error="Put that call under `if __name__") == []
+
+
+OLDER_POOLS = """
+import joblib, multiprocess, multiprocessing.pool
+
+def attempt(use, **options):
+    @snapreg.cached("root", ignore=["use"], **options)
+    def build(directory):
+        Path(directory, "text").write_text(use())
+    try:
+        print(Path(build(), "text").read_text())
+    except snapreg.Unhashable as error:
+        print("refused" if "inside the function" in str(error) else error)
+"""
+
+
+def test_a_process_pool_that_the_build_did_not_make_is_refused(run):
+    needs.installed("joblib"), needs.installed("multiprocess")
+    last = """with (
+    multiprocessing.Pool(1) as pool, multiprocess.Pool(1) as copy, joblib.Parallel(2) as loky,
+    ProcessPoolExecutor(1) as executor, multiprocessing.pool.ThreadPool(1) as threads,
+  ):
+    attempt(lambda: pool.map(read, ["txt.a"])[0])
+    attempt(lambda: next(copy.imap(read, ["txt.a"])))
+    attempt(lambda: loky([joblib.delayed(read)("txt.a")])[0])
+    attempt(lambda: executor.submit(read, "txt.a").result())
+    attempt(lambda: pool.apply(read, ["txt.a"]), version=1)
+    print(pool.apply(read, ["txt.a"]))
+    for text in "bc": put(text), attempt(lambda: threads.apply(read, ["txt.a"]))
+"""
+    assert run(last, OLDER_POOLS) == [*["refused"] * 4, *"aabc"]
+
+
+def test_a_build_may_make_rows_in_an_older_pool(run):
+    first = """
+def row(name): return {"text": read(name)}
+@snapreg.cached("root", ignore=["pool"])
+def outer(directory, pool):
+    rows = snapreg.rows(row, ["txt.a"], "root", executor=pool)
+    Path(directory, "text").write_text(rows[0]["text"])
+"""
+    last = """with ProcessPoolExecutor(1) as pool:
+    for text in "ab": put(text), print(Path(outer(pool), "text").read_text())
+"""
+    assert run(last, first) == ["a", "b"]
+
+
+def test_builds_that_overlap_do_not_share_joblibs_pool(run):
+    needs.installed("joblib")
+    first = """
+import threading
+both, used = threading.Barrier(2, timeout=60), threading.Event()
+def earlier(work, name):
+    both.wait(), with_joblib(str, name), used.set(), both.wait()
+    return ""
+def later(work, name):
+    if not used.is_set(): both.wait(), used.wait(60)
+    return with_joblib(work, name)
+"""
+    last = """(other := threading.Thread(target=get, args=[earlier])).start()
+  print(get(later)), both.wait(), other.join(), put("b"), print(get(later))
+"""
+    assert run(last, first) == ["a", "b"]

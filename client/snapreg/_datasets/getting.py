@@ -176,7 +176,6 @@ class Getter:
             if not busy:
                 return
             graph_hash, problem = busy[0]
-            refuse_to_wait_for_parent(problem.holder)
             if self.wait_left <= 0:
                 raise problem
             wait = POLL_SECONDS if busy[1:] else math.inf
@@ -213,6 +212,7 @@ class Getter:
                 if self._recover(claim):
                     continue
             except Busy as busy:
+                refuse_to_wait_for_parent(busy.holder)
                 if busy.holder:
                     self._waiting_since.setdefault(graph_hash, busy.holder.created_at)
                 return busy

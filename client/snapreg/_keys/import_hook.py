@@ -12,8 +12,8 @@ from typing import Any
 @contextmanager
 def on_import(name: str, action: Callable[[Any], object]) -> Iterator[None]:
     """Calls `action` with the module: now if it is loaded, or else if the block imports it."""
-    if module := sys.modules.get(name):
-        action(module)
+    if sys.modules.get(name):
+        action(importlib.import_module(name))  # which waits if another thread is loading it
         yield
         return
     sys.meta_path.insert(0, finder := _Finder(name, action))

@@ -52,6 +52,21 @@ def work_for(log: Log, *, is_sure: bool) -> None:
         _started_by.setdefault(threading.current_thread(), []).append(log)
 
 
+@contextmanager
+def lent_to(logs: list[Log]) -> Iterator[None]:
+    """While a pool's thread runs a task that these builds submitted."""
+    if not logs:
+        yield
+        return
+    thread = threading.current_thread()
+    before, _started_by[thread] = _started_by.get(thread, []), logs
+    try:
+        with _mine.set(None):  # a thread may inherit the context of whoever started it
+            yield
+    finally:
+        _started_by[thread] = before
+
+
 def stand_apart() -> None:
     """Says that this thread works for no other's build, as when it trains while one goes on."""
     _apart.set(True)
@@ -77,7 +92,7 @@ def employers() -> list[Log]:
 
 def possible_employers() -> list[Log]:
     mine = _mine.get()
-    return [mine] if mine and mine in _active else [] if _apart.get() else list(_active)
+    return employers() if (mine and mine in _active) or _apart.get() else list(_active)
 
 
 @functools.cache

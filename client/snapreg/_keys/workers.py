@@ -17,6 +17,7 @@ from typing import Any
 from snapreg._keys import hf_cache, loaders, watching
 from snapreg._keys.import_hook import on_import
 from snapreg._keys.log import Build, Log
+from snapreg._keys.pools import guarding_pools
 from snapreg.errors import Misuse
 from snapreg.v1.resources_pb2 import Snapshot
 
@@ -26,23 +27,13 @@ _for_life = ExitStack()
 @contextmanager
 def reaching_workers() -> Iterator[None]:
     _enlist(multiprocessing)
-    _forget_joblibs_pool()
-    try:
-        with on_import("multiprocess", _enlist):  # the copy that `datasets` uses
-            yield
-    finally:
-        _forget_joblibs_pool()
+    with guarding_pools(), on_import("multiprocess", _enlist):  # the copy that `datasets` uses
+        yield
 
 
 def _enlist(package: Any) -> None:
     if hasattr(package, "current_process"):  # else it is a module of the user's own
         package.current_process()._config["snapreg"] = _Entry(package.__name__)
-
-
-def _forget_joblibs_pool() -> None:
-    """It would serve one build after another. Whoever is using it keeps it, and then it ends."""
-    if module := sys.modules.get("joblib.externals.loky.reusable_executor"):
-        vars(module)["_executor"] = None
 
 
 class _Entry:
