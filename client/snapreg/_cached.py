@@ -198,6 +198,7 @@ class Cached[**P, R]:
         with self._keys() as keys:
             key = keys.of_function()
         key.reaches_cached = True
+        key.reaches_rebuild |= self._options.rebuild
         return key
 
     def __reduce__(self) -> tuple[Any, ...]:

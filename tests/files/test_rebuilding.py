@@ -133,3 +133,29 @@ def test_every_part_is_built_again_once(server, registry, tmp_path, before, how)
     assert not {*new} & {*old}
     built = [s for s in registry.list_snapshots(name="draw (part)") if s.finalized_at]
     assert len(built) == before + 4
+
+
+@pytest.mark.parametrize("caller", ["cached", "rows"])
+def test_what_calls_a_rebuilt_function_is_built_again_too(server, tmp_path, caller):
+    needs.package("pyarrow")
+
+    def ask(run, rebuild):
+        registry = server.client(run_id=run)
+
+        @snapreg.cached(tmp_path, registry=registry, rebuild=rebuild)
+        def table(directory):
+            Path(directory, "word").write_text(secrets.token_hex(8))
+
+        def read(n):
+            return {"word": Path(table(), "word").read_text()}
+
+        @snapreg.cached(tmp_path, registry=registry)
+        def copy(directory):
+            Path(directory, "word").write_text(read(0)["word"])
+
+        if caller == "rows":
+            return {row["word"] for row in snapreg.rows(read, [0, 1], tmp_path, registry=registry)}
+        return {Path(copy(), "word").read_text()}
+
+    old, new = ask("earlier", False), ask("run", True)
+    assert len(new) == 1 and old != new == ask("run", True) == ask("later", False)

@@ -47,6 +47,11 @@ class Recipe:
     reads: Sequence[Read] = ()  # what others read to make its data, as a whole's parts did
 
     @property
+    def is_rebuild(self) -> bool:
+        """A reuse would never call the cached function within it that asks for one."""
+        return self.rebuild or getattr(self.key, "reaches_rebuild", False)
+
+    @property
     def title(self) -> str:
         return repr(self.name or self.key[:16])
 

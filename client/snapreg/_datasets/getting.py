@@ -239,7 +239,7 @@ class Getter:
             waiting_since=self._waiting_since.get(graph_hash, 0),
             reuse_only=recipe.reuse_only,
         )
-        if recipe.rebuild:
+        if recipe.is_rebuild:
             request.labels[rebuilding.LABEL] = self._registry.run_id
         registry, started = self._registry, time.monotonic()
         outage_timeout = min(
@@ -267,7 +267,7 @@ class Getter:
             self._further[snapshot.record.graph_hash] = key
             _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
-        if recipe.rebuild and self._rebuild.retire_if_old(snapshot):
+        if recipe.is_rebuild and self._rebuild.retire_if_old(snapshot):
             _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         moves.return_home(self._registry, self._root, snapshot)

@@ -27,6 +27,7 @@ class Key(str):
     ingredients: dict[str, str]
     has_code: bool  # and so a build's reads are recorded
     reaches_cached: bool  # its code may call a cached function
+    reaches_rebuild: bool  # and that one has `rebuild=True`
     ignore: frozenset[str]
     snapshots: dict[str, str]  # the ids of those among its inputs, by where their files are
     _files: list[InputFiles]
@@ -70,6 +71,7 @@ class Key(str):
         key.ingredients = {}
         key.has_code = any(other.has_code for other in within)
         key.reaches_cached = any(other.reaches_cached for other in within)
+        key.reaches_rebuild = any(other.reaches_rebuild for other in within)
         key.ignore = frozenset(name for other in within for name in other.ignore)
         key.snapshots = dict(item for other in within for item in other.snapshots.items())
         key._files = list({id(f): f for other in within for f in other._files}.values())

@@ -113,7 +113,7 @@ class Assembly:
         return [as_key(self._recipe(index).key) for index in range(count)]
 
     def _is_rebuild(self) -> bool:
-        return any(recipe.rebuild for recipe in self._recipes.values())
+        return any(recipe.is_rebuild for recipe in self._recipes.values())
 
     def _reuse(self) -> Whole | None:
         """The whole's key takes reading every input, so first see that the last part exists."""
