@@ -56,7 +56,7 @@ def test_only_handles_of_runs_that_are_long_over_go(server, calls, database):
     for run in ("ended", "resumed", "ended lately"):
         put(calls, run, "a", "b", execution=calls.start(run))
         calls.EndExecution(execution_id=run)
-    for run in ("no process", "put again", "sampled"):
+    for run in ("no process", "put again", "sampled", "registers"):
         put(calls, run, "a")
     server.advance(20 * DAY)
     calls.StartExecution(execution_id="again", run_id="resumed")
@@ -64,13 +64,16 @@ def test_only_handles_of_runs_that_are_long_over_go(server, calls, database):
     calls.EndExecution(execution_id="brief")
     put(calls, "put again", "b")
     calls.ReportMemory(run_id="sampled", samples=[{"size": 1}])
+    add(calls, "new", run_id="registers")
 
     before = rows(database)
     assert "prune 3 handles and 0 deleted snapshots\nThis is the plan" in prune(database)
     assert {**rows(database), "status": None} == {**before, "status": None}
     assert "prune 3 handles and 0 deleted snapshots\nPruned 3 handles" in prune(database, "--yes")
     left = [handle.run_id for handle in calls.ListResourceHandles().handles]
-    assert sorted(left) == sorted(["resumed", "ended lately", "put again"] * 2 + ["sampled"])
+    assert sorted(left) == sorted(
+        ["resumed", "ended lately", "put again"] * 2 + ["sampled", "registers"]
+    )
 
 
 def test_a_deleted_snapshot_goes_unless_something_needs_it(server, calls, database):

@@ -61,6 +61,9 @@ _SIGNS_OF_LIFE: list[Select[int]] = [
     .where(_e.run_id == _RUN, or_(search.unindexed(_e.ended_at) == 0, _e.ended_at >= _BEFORE))
     .limit(1),
     select(_h.created_at).where(_h.run_id == _RUN, _h.created_at >= _BEFORE).limit(1),
+    select(terms.c.snapshot)
+    .where(terms.c.term == bindparam("term"), terms.c.snapshot >= _BEFORE)
+    .limit(1),
     select(timelines.c.updated_at).where(
         timelines.c.run_id == _RUN, timelines.c.updated_at >= _BEFORE
     ),
@@ -121,7 +124,8 @@ class Pruning:
             )
 
     def _has_ended(self, db: Session, run_id: str) -> bool:
-        return not any(db.one(sign, run_id=run_id, before=self.before) for sign in _SIGNS_OF_LIFE)
+        given = {"run_id": run_id, "term": search.run_term(run_id), "before": self.before}
+        return not any(db.one(sign, **given) for sign in _SIGNS_OF_LIFE)
 
     def _drop_handles(self, run_id: str, first: int, last: int, tx: Transaction) -> int:
         if not self._has_ended(tx, run_id):

@@ -55,7 +55,7 @@ class Described(Protocol):
 def shared_terms(described: Described) -> Iterator[str]:
     """The likely rarest first, since a search walks its first term and checks the others."""
     if run_id := described.run_id:
-        yield "run:" + run_id
+        yield run_term(run_id)
     if name := described.name:
         yield "name:" + name
     for label in (labels := described.labels):
@@ -65,12 +65,16 @@ def shared_terms(described: Described) -> Iterator[str]:
 
 
 def terms_of(snapshot: Snapshot) -> set[str]:
-    found = {"run:" + snapshot.record.run_id, *shared_terms(snapshot)}
+    found = {run_term(snapshot.record.run_id), *shared_terms(snapshot)}
     if features := snapshot.features:
         found.update("feature:" + name for name in features)
     if inputs := snapshot.inputs:
         found.update(map(input_term, (*inputs, *snapshot.parts.inputs)))
     return found
+
+
+def run_term(run_id: str) -> str:
+    return "run:" + run_id
 
 
 def input_term(snapshot_id: str) -> str:
