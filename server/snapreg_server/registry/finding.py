@@ -92,6 +92,7 @@ def previous(db: Session, snapshot: Snapshot) -> Snapshot | None:
         labels=misses.part_labels(snapshot),
         created_before=snapshot.created_at,
         page_size=misses.LOOK_BACK,
-        created_since=browse.reach_of_name(db, snapshot, _REACH),
     )
+    if request.labels:  # without that filter, the first rows of the name are the page
+        request.created_since = browse.reach_of_name(db, snapshot, _REACH)
     return misses.previous(snapshot, listed(db, request).snapshots)

@@ -56,6 +56,17 @@ def test_twice_the_snapshots_take_no_more_work(server, registry, calls):
 
 
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_snapshot_takes_no_more_work_for_many_namesakes(server, registry):
+    def work(count):
+        *_, last = registry.register_many(
+            Snapshot(record=done(f"{count}.{n}"), name=str(count)) for n in range(count)
+        )
+        return steps(server, snapshots.one, {"id": last.id})
+
+    assert work(101) == pytest.approx(work(1000), abs=100)
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_a_hundred_times_the_parts_take_no_more_work(server, registry, calls):
     def work(count):
         """A finished dataset, and another that has just begun. Both are made from one source."""
