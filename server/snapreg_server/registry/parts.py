@@ -34,6 +34,15 @@ def note(tx: Transaction, labels: Mapping[str, str], volume: str, *, done: bool)
     part_plans.put(tx, plan)
 
 
+def note_whole(tx: Transaction, of_whole: Sequence[Snapshot], volume: str) -> None:
+    """Parts that were reused before an earlier one was built again have lost their marks."""
+    newest = max(of_whole, key=lambda part: part.created_at, default=Snapshot())
+    place = parts.place(newest.labels)
+    if place and place.total == len(of_whole) and (plan := part_plans.get(tx, place.plan, volume)):
+        done = ((1 << place.total) - 1).to_bytes(len(plan.done), "little")
+        part_plans.put(tx, plan._replace(complete=1, done=done))
+
+
 def summary(of_whole: Sequence[Snapshot]) -> Parts:
     inputs = sorted({source for part in of_whole for source in part.inputs})
     return Parts(build_seconds=sum(map(build_seconds, of_whole)), inputs=inputs[: limits.BATCH])

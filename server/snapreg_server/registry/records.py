@@ -128,6 +128,7 @@ def finalize(
                 raise WrongState(f"inputs: {states.explain(source)}")
         if snapshot.format == WHOLE_FORMAT:
             snapshot.parts.CopyFrom(parts.summary(sources))
+            parts.note_whole(tx, sources, snapshot.volume)
         parts.note(tx, snapshot.labels, snapshot.volume, done=True)
         snapshot.finalized_at = snapshot.used_at = tx.status.now
         states.move(tx, snapshot, DUPLICATE if winner else FINALIZED)

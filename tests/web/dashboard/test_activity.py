@@ -179,6 +179,27 @@ def test_a_dataset_in_parts_is_one_row_with_a_picture(server, calls, get):
     assert [state for state, _ in cells(get(""))] == ["done", "building", *["free"] * 4]
 
 
+def test_a_dataset_is_finished_though_its_parts_were_reached_out_of_order(server, calls, get):
+    """As under an executor, whose job reuses the later parts before a worker claims the first."""
+    team = scenes.Team(server, calls)
+    run = team.start("job")
+    made = [team.part(run, number, 3).snapshot.id for number in range(3)]
+    for part in made:
+        calls.FinalizeSnapshot(snapshot_id=part)
+    calls.InvalidateSnapshot(snapshot_id=made[0])
+    made[0] = calls.FinalizeSnapshot(snapshot_id=team.part(run, 0, 3).snapshot.id).snapshot.id
+    assert cells(get(""))
+    whole = team.claim(run, "web-tokens")
+    calls.FinalizeSnapshot(snapshot_id=whole.id, inputs=made, format="snapreg-parts/1")
+    assert cells(get("")) == []
+
+
+def test_a_part_is_named_by_its_dataset_and_its_index(server, calls, get):
+    team = scenes.Team(server, calls)
+    team.part(team.start("job"), 2)
+    assert "web-tokens part 2" in get("snapshots", q="part_of=web-tokens").text()
+
+
 def test_labels_that_make_no_sense_as_a_part_leave_its_build_in_sight(calls, get):
     calls.start("job")
     for n, (part, plan) in enumerate([("2", "ab/2"), ("-1", "ab/2"), ("0", "ab/9999"), ("²", "x")]):
