@@ -36,6 +36,9 @@ def test_only_a_build_with_an_earlier_namesake_is_explained(registry, reasons):
     registry.invalidate(made.snapshot.id)
     get(4)
     assert reasons() == ["Nothing changed, but the earlier snapshot was invalidated."]
+    registry.invalidate(get(4).snapshot.id, "bad labels.\nSee the ticket")
+    get(4)
+    assert reasons() == ["Nothing changed, but the earlier snapshot was invalidated: bad labels."]
 
 
 def test_many_keys_get_one_line(registry, reasons):
@@ -88,5 +91,7 @@ def test_a_dataset_in_parts_gets_one_line(registry, reasons, workers):
     assert get("bcd") == ['The file "c" changed.']
     for names in ("bcde", "abcde", "abce"):
         assert get(names) == ["The inputs changed."]
+        Path(names[-1]).write_text(names)  # its part may have moved since it was built
+        assert get(names) == [f'The file "{names[-1]}" changed.']
     (sentence,) = get("abce", "!")
     assert sentence.endswith('.suffix" changed.') and " and " not in sentence

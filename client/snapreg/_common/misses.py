@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import islice
 
+from snapreg._common import display
 from snapreg.v1 import resources_pb2 as pb
 
 PART_LABEL = "part"  # the parts of one dataset share a name, and this label holds their index
@@ -133,7 +134,7 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
         if snapshot.volume != earlier.volume:
             return "Nothing changed, but the earlier snapshot is on another volume."
         if fate := _FATES.get(earlier.state):
-            return f"Nothing changed, but the earlier snapshot {fate}."
+            return f"Nothing changed, but the earlier snapshot {fate}{_because(earlier)}."
         return "Nothing changed: both snapshots have the same key."
     words = [_words(name) for name in causes(snapshot, earlier)]
     if len(words) > _MOST_WORDS:
@@ -142,6 +143,12 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
         return "The graph hash changed, and no recorded ingredient says why."
     listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
     return f"{listed[0].upper()}{listed[1:]} changed."
+
+
+def _because(snapshot: pb.Snapshot) -> str:
+    """Nothing if the reason is the registry's default, which only repeats the state."""
+    reason = display.lines(snapshot.reason)[0].rstrip(".")
+    return "" if reason in ("", "aborted", "invalidated", "deleted") else f": {reason:.200}"
 
 
 def _words(ingredient: str) -> str:

@@ -1,9 +1,13 @@
-"""Logs why a job has to build. It never fails the job, and costs it one short call."""
+"""Logs why a job has to build. It never fails the job, and costs it a few short calls at most."""
 
 import logging
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from google.protobuf.message import Message
 
 from snapreg._common import display, misses
 from snapreg._common.parts import PART_OF_LABEL
@@ -12,7 +16,8 @@ from snapreg._datasets.building import Recipe
 from snapreg._keys.digests import digest_json
 from snapreg._keys.keys import NAMED_FILES, Key
 from snapreg._rpc.client import RegistryClient
-from snapreg.v1.registry_pb2 import ListSnapshotsRequest
+from snapreg.errors import NotFound
+from snapreg.v1.registry_pb2 import GetSnapshotRequest, ListSnapshotsRequest
 from snapreg.v1.resources_pb2 import Snapshot
 
 log = logging.getLogger("snapreg")
@@ -35,6 +40,8 @@ def explain(registry: RegistryClient, recipe: Recipe, volume: str, claimed_at: i
         wanted.record.graph_hash = graph_hash = layout.graph_hash_of(recipe.key)
         name = recipe.labels.get(PART_OF_LABEL, recipe.name)
         earlier = _previous(registry, wanted)
+        if name != wanted.name and not (earlier and _same_inputs(wanted, earlier)):
+            earlier = _moved_part(registry, wanted, name) or earlier
         if not earlier and name != wanted.name:  # the dataset never had so many parts
             wanted.name = name
             wanted.ClearField("labels")
@@ -54,8 +61,32 @@ def _previous(registry: RegistryClient, wanted: Snapshot) -> Snapshot | None:
         created_before=wanted.created_at,
         page_size=misses.LOOK_BACK,
     )
-    page = registry._run(registry._session.call("ListSnapshots", request, timeout=_SECONDS))
-    return misses.previous(wanted, page.snapshots)
+    return misses.previous(wanted, _ask(registry, "ListSnapshots", request).snapshots)
+
+
+def _moved_part(registry: RegistryClient, wanted: Snapshot, name: str) -> Snapshot | None:
+    """A part keeps the index that it was built at. Only a whole knows where it lay since."""
+    request = ListSnapshotsRequest(name=name, page_size=misses.LOOK_BACK)
+    index = int(wanted.labels[misses.PART_LABEL])
+    wholes = [s for s in _ask(registry, "ListSnapshots", request).snapshots if s.inputs[index:]]
+    if not wholes:
+        return None
+    mine = {*wanted.ingredients.items()}
+    closest = min(wholes, key=lambda whole: len(mine - {*whole.ingredients.items()}))
+    with suppress(NotFound):  # it may have been pruned
+        ask = GetSnapshotRequest(snapshot_id=closest.inputs[index])
+        part: Snapshot = _ask(registry, "GetSnapshot", ask).snapshot
+        if _same_inputs(wanted, part):
+            return part
+    return None
+
+
+def _same_inputs(part: Snapshot, other: Snapshot) -> bool:
+    return part.ingredients.get("inputs") == other.ingredients.get("inputs")
+
+
+def _ask(registry: RegistryClient, method: str, request: Message) -> Any:
+    return registry._run(registry._session.call(method, request, timeout=_SECONDS))
 
 
 def of_whole(parts: Sequence[Key]) -> dict[str, str]:
