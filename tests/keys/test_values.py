@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 
 from snapreg import Unhashable, make_key
 from snapreg._common import limits
-from snapreg._keys import walk
+from snapreg._keys import twister, walk
 from snapreg._keys.making import CallKeys
 from tests.support import needs
 
@@ -220,6 +221,28 @@ for number in (None, 1, 1, 2):
     unseeded, one, again, two = (line.split() for line in printed(code).splitlines())
     assert (unseeded, len(one)) == ([], 2)
     assert one == again and not {*one} & {*two}
+
+
+@pytest.mark.parametrize("draws", [0, 1, 624, 625, 5000])
+@pytest.mark.parametrize("seed", [None, 0, 42, 2**70, "trial 3"])
+def test_the_state_of_pythons_generator_shows_whether_it_was_seeded(seed, draws):
+    generator = random.Random(seed)
+    generator.getrandbits(32 * draws)
+    assert twister.was_seeded(generator.getstate()[1]) == (seed is not None)
+
+
+def test_a_seed_from_before_snapreg_was_imported_is_refused():
+    code = """
+import random
+random.seed(1), random.random()
+import snapreg
+snapreg.make_key(lambda: (random.seed(2), random.random()))
+snapreg.make_key(lambda: random.random(), version=1)
+print("so far")
+snapreg.make_key(lambda: random.random())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "so far\n" and "Import snapreg first" in done.stderr
 
 
 def test_what_pandas_takes_from_its_caller_counts():

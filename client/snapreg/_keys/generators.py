@@ -11,18 +11,19 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from snapreg._keys.at_import import note_unseeded, unseeded
+from snapreg._keys import at_import, twister
+from snapreg.errors import Unhashable
 
-_MOST_ROUNDS = 300  # of 624 numbers each; a generator that has gone further is taken for seeded
+_SEEDED_EARLY = object()
 
 
 def _python() -> object:
-    state, follower = random.getstate(), copy.copy(unseeded)
-    for _ in range(_MOST_ROUNDS):
+    state, follower = random.getstate(), copy.copy(at_import.unseeded)
+    for _ in range(twister.MOST_ROUNDS):  # one that has gone further is taken for seeded
         if follower.getstate()[1][0:8] == state[1][0:8]:
-            note_unseeded()
-            return None
-        follower.getrandbits(32 * 624)
+            at_import.note_unseeded()
+            return _SEEDED_EARLY if twister.was_seeded(at_import.first_state) else None
+        follower.getrandbits(32 * twister.WORDS)
     return state
 
 
@@ -57,7 +58,7 @@ _GENERATORS = {
 }
 
 
-def seeded_states(used: Collection[str], passes_seed: bool) -> dict[str, object]:
+def seeded_states(used: Collection[str], passes_seed: bool, vouched: bool) -> dict[str, object]:
     """The states that decide the draws of code that uses these names of libraries.
 
     `passes_seed` if it has a `random_state=` argument.
@@ -72,4 +73,11 @@ def seeded_states(used: Collection[str], passes_seed: bool) -> dict[str, object]
         for name, (draws, seeds, state) in _GENERATORS.items()
         if uses(draws) and not uses(seeds)
     }
+    if drawn.get("random") is _SEEDED_EARLY:
+        if not vouched:
+            raise Unhashable(
+                "Cannot make a key: the code draws from `random`, which was seeded before snapreg "
+                "was imported. Import snapreg first, or call random.seed inside the function."
+            )
+        del drawn["random"]
     return {name: state for name, state in drawn.items() if state is not None}

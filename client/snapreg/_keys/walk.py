@@ -79,7 +79,9 @@ class Walk(Speller):
             self.trail = self._way = ""
             if self._lists_subclasses:
                 self._subclasses()
-            for name, state in seeded_states(self._library_names, self._passes_seed).items():
+            is_vouched = self.vouched or "random" in self.ignore
+            states = seeded_states(self._library_names, self._passes_seed, is_vouched)
+            for name, state in states.items():
                 self._variable("seed", name, name, state)
             names = self.environment_names if self._reads_environment else set()
             new = sorted(name for name in names if f"environment {name}" not in self.ingredients)
