@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import snapreg
 from snapreg import aio
 from snapreg._datasets import rebuilding, retirement
+from snapreg.files import collection
 from tests.support import needs
 
 RANK = """
@@ -90,6 +92,24 @@ def test_a_failed_rebuild_leaves_the_old_data_retired(jobs, ask, operator, tmp_p
     old = ask("earlier", rebuild=False)
     with pytest.raises(ZeroDivisionError):
         operator.materialize("key", tmp_path, lambda directory: 1 / 0, rebuild=True)
+    assert ask("later", rebuild=False) != old
+
+
+@pytest.mark.parametrize("fate", ["collected", "damaged"])
+def test_old_data_that_was_out_of_sight_never_comes_back(jobs, ask, operator, tmp_path, fate):
+    def collect():
+        list(collection.collect(operator, collection.plan(operator, tmp_path, max_size=0)))
+
+    old = ask("earlier", rebuild=False)
+    (directory,) = tmp_path.glob("key-*")
+    backup = shutil.copytree(directory, tmp_path / "elsewhere" / "backup")
+    if fate == "collected":
+        collect()
+    else:
+        shutil.rmtree(directory)
+    assert ask("run") == ask("run") != old and jobs.builds == 2
+    collect()
+    shutil.copytree(backup, directory, dirs_exist_ok=True)
     assert ask("later", rebuild=False) != old
 
 

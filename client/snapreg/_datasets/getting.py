@@ -209,7 +209,7 @@ class Getter:
                 if not claim.granted:
                     self._reuse(recipe, claim)
                     continue
-                if self._recover(claim):
+                if self._recover(recipe, claim):
                     continue
             except Busy as busy:
                 refuse_to_wait_for_parent(busy.holder)
@@ -279,11 +279,13 @@ class Getter:
                 snapshot.record.graph_hash
             ]._cached()
 
-    def _recover(self, claim: Claim) -> bool:
+    def _recover(self, recipe: Recipe, claim: Claim) -> bool:
         """Gives the claim up if an earlier snapshot of its key turns out to be whole here."""
         registry, key = self._registry, claim.snapshot.record.graph_hash
         try:
             _enter(registry, self._root, self.volume)
+            if recipe.is_rebuild and not claim._attempt.is_first:
+                self._rebuild.retire_dormant(claim.snapshot)
             recovered = not claim._attempt.is_first and retirement.recover_key(
                 registry, self._root, key, self.volume
             )

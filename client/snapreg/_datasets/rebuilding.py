@@ -7,6 +7,7 @@ matters when some other job gets the claim.
 
 import math
 import time
+from collections.abc import Iterable
 from functools import cached_property
 
 from snapreg._datasets import retirement, wholes
@@ -31,7 +32,17 @@ class Rebuild:
         # A whole goes with any of its parts. All go now, or a job that does not ask for a rebuild
         # could put old ones together with new ones.
         each = wholes.read(self._root, snapshot) if wholes.is_whole(snapshot) else [snapshot]
-        old = [one for one in each if not self._is_new(one)]
+        return self._retire_old(each)
+
+    def retire_dormant(self, claim: Snapshot) -> None:
+        """Before a build. A collected or damaged snapshot of its key could otherwise come back."""
+        earlier = self._registry.list_snapshots(
+            graph_hash=claim.record.graph_hash, volume=claim.volume
+        )
+        self._retire_old(filter(retirement.may_come_back, earlier))
+
+    def _retire_old(self, snapshots: Iterable[Snapshot]) -> bool:
+        old = [one for one in snapshots if not self._is_new(one)]
         for one in old:
             retirement.invalidate(self._registry, one.id, self._reason, self._root)
         return bool(old)
