@@ -42,7 +42,7 @@ def test_an_unseeded_shuffle_gives_every_element_once_in_even_shares(snapshot, n
     assert max(map(len, got)) - min(map(len, got)) <= 1
 
 
-def test_a_strategy_s_own_dataset_is_split_in_the_same_way(snapshot, numbers):
+def test_a_strategy_s_own_dataset_is_split_in_the_same_way(snapshot, numbers, caplog):
     strategy = tf.distribute.OneDeviceStrategy("CPU:0")
     devices = input_lib.InputWorkers([("/device:CPU:0", ["/device:CPU:0"])])
     got = []
@@ -56,6 +56,7 @@ def test_a_strategy_s_own_dataset_is_split_in_the_same_way(snapshot, numbers):
         )
         got += [int(x) for batch in batches for x in batch.numpy()]
     assert sorted(got) == NUMBERS
+    assert "auto_shard_policy" not in caplog.text  # the user set none, so is warned of no change
 
 
 def test_a_policy_set_before_the_snapshot_stands(snapshot, numbers):

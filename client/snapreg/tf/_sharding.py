@@ -155,7 +155,17 @@ def _sets_policy(node: Node) -> bool:
 def _with_policy(dataset: Any, policy: Any) -> Any:
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = policy
-    return dataset.with_options(options)
+    # TensorFlow would warn the user of a change to a policy that only snapreg had set.
+    absl = logging.getLogger("absl")
+    absl.addFilter(_is_not_about_policy)
+    try:
+        return dataset.with_options(options)
+    finally:
+        absl.removeFilter(_is_not_about_policy)
+
+
+def _is_not_about_policy(record: logging.LogRecord) -> bool:
+    return "option auto_shard_policy" not in record.getMessage()
 
 
 def _flow(graph: Graph) -> _Flow:
