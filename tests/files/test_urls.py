@@ -235,7 +235,7 @@ def test_credentials_for_one_prefix_are_enough(jobs, operator, s3, monkeypatch):
 
 
 def test_a_misspelt_bucket_is_an_error(jobs, s3_bucket):
-    with pytest.raises(OSError, match="bucket"):
+    with pytest.raises(OSError, match=r"s3://datsets/root: .*bucket"):
         jobs.get("a", "s3://datsets/root", through_fsspec)
     assert not fsspec.filesystem("s3", skip_instance_cache=True).exists("datsets")
 

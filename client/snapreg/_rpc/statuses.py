@@ -48,7 +48,10 @@ def translated(error: Any) -> errors.Error:
         if key == errors.REASON_TRAILER:
             return errors.for_reason(reason)(details)
     if code == grpc.StatusCode.UNIMPLEMENTED:
-        return errors.Error(f"the server is not snapreg, or is older than this client: {details}")
+        return errors.Error(
+            f"the server is not snapreg, or is older than this client ({details}). "
+            "Check the address, or upgrade the server."
+        )
     if refusal := _proxy_refusal(code, details):
         return refusal
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:  # from gRPC itself, or a proxy

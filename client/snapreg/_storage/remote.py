@@ -106,7 +106,10 @@ class RemoteRoot(Root):
         """Not every store can refuse a name that is taken, so of two at once the later may win."""
         if self.exists(path):
             return False
-        self._store.do(lambda fs: fs.pipe_file(self._name(path), data))
+        try:
+            self._store.do(lambda fs: fs.pipe_file(self._name(path), data))
+        except (FileNotFoundError, PermissionError) as error:  # the store's words name no bucket
+            raise type(error)(f"cannot write to {self.uri}: {error}") from error
         return True
 
     def make_directory(self, path: str) -> None:
