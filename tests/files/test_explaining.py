@@ -37,8 +37,36 @@ def test_only_a_build_with_an_earlier_namesake_is_explained(registry, reasons):
     get(4)
     assert reasons() == ["Nothing changed, but the earlier snapshot was invalidated."]
     registry.invalidate(get(4).snapshot.id, "bad labels.\nSee the ticket")
-    get(4)
+    Path(get(4), "file").unlink()
     assert reasons() == ["Nothing changed, but the earlier snapshot was invalidated: bad labels."]
+    get(4)
+    assert reasons() == [
+        "Nothing changed, but the earlier snapshot was found damaged: 'file' is missing."
+    ]
+
+
+@pytest.mark.parametrize("name", ["words", "é" * 128], ids=["short", "longest"])
+def test_a_download_is_called_one_and_is_no_miss(registry, tmp_path, monkeypatch, caplog, name):
+    for machine in "ab":
+        directory = registry.materialize("key", f"memory://{tmp_path}", write, name=name)
+        monkeypatch.setenv("SNAPREG_CACHE_DIR", str(tmp_path / machine))
+        caplog.clear()
+        assert directory.local().snapshot.name == f"copy of {name[:124]}"
+        assert caplog.messages == [f"snapreg: downloading {name!r}"]
+
+
+def test_the_copies_of_parts_get_one_line_and_are_parts_too(
+    registry, tmp_path, monkeypatch, caplog
+):
+    needs.package("pyarrow")
+    monkeypatch.setenv("SNAPREG_CACHE_DIR", str(tmp_path / "cache"))
+    root, name = f"memory://{tmp_path}", str(tmp_path)
+    rows = snapreg.rows(lambda n: {"n": n}, range(3), root, registry=registry, name=name)
+    caplog.clear()
+    assert [row["n"] for row in rows] == [0, 1, 2]
+    assert caplog.messages == [f"snapreg: downloading {name!r}"]
+    copies = registry.list_snapshots(name=f"copy of {name}", labels={"part_of": name})
+    assert len(list(copies)) == 3
 
 
 def test_many_keys_get_one_line(registry, reasons):

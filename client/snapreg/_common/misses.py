@@ -133,6 +133,10 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
     if snapshot.record.graph_hash == earlier.record.graph_hash:
         if snapshot.volume != earlier.volume:
             return "Nothing changed, but the earlier snapshot is on another volume."
+        if earlier.state == pb.SNAPSHOT_STATE_INVALID and earlier.recoverable:
+            return (
+                f"Nothing changed, but the earlier snapshot was found damaged{_because(earlier)}."
+            )
         if fate := _FATES.get(earlier.state):
             return f"Nothing changed, but the earlier snapshot {fate}{_because(earlier)}."
         return "Nothing changed: both snapshots have the same key."

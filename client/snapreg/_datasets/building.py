@@ -45,6 +45,7 @@ class Recipe:
     reuse_only: bool = False
     rebuild: bool = False  # retire what was built before this run asked
     reads: Sequence[Read] = ()  # what others read to make its data, as a whole's parts did
+    downloads: str = ""  # if it only copies a snapshot to this machine, that one's name
 
     @property
     def is_rebuild(self) -> bool:
@@ -126,9 +127,10 @@ def _run(
     """Builds into the snapshot's path, and fills in the rest of it. Returns any recorded reads."""
 
     def show(done: Progress) -> None:
-        display.show(f"building {recipe.title}", done)
+        display.show(doing, done)
         report(done)
 
+    doing = f"downloading {recipe.downloads!r}" if recipe.downloads else f"building {recipe.title}"
     builder = os.getpid()
     with root.workspace(snapshot.path, direct=recipe.direct) as workspace:
         recording = Recording(as_key(recipe.key), workspace, recorded.shared_memo(root))

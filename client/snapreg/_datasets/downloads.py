@@ -2,12 +2,13 @@
 
 import os
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
-from snapreg._common import values
+from snapreg._common import limits, values
 from snapreg._common.parallel import each
-from snapreg._datasets import adoption, deleting, layout, planning, retirement, volumes
+from snapreg._common.parts import PART_OF_LABEL, is_part
+from snapreg._datasets import adoption, deleting, layout, planning, progress, retirement, volumes
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
 from snapreg._datasets.getting import get_all
@@ -27,6 +28,7 @@ _DISK_SHARE = 5  # a fifth of the disk, if that is less
 _TRIM_SHARE = 20  # a trim lists the whole cache, so it makes room for a twentieth at a time
 
 _room: dict[str, int] = {}  # what this process may still add to each cache before it trims again
+_announced: set[str] = set()  # the datasets in parts whose download this process has shown
 
 
 def local_copy(directory: Directory) -> Directory:
@@ -41,9 +43,17 @@ def local_copy(directory: Directory) -> Directory:
     # A key of its own, or `lookup` would send other machines to this one's cache.
     key = f"copy-{snapshot.id or snapshot.path}"
     download = partial(_download, registry, root, snapshot, cache)
-    recipe = Recipe(key, download, labels={COPY_LABEL: snapshot.id})
+    labels, is_announced = {COPY_LABEL: snapshot.id}, False
+    original = snapshot.labels.get(PART_OF_LABEL) or snapshot.name or snapshot.path[:16]
+    if is_part(snapshot):  # there may be thousands: lists leave them out, and one line will do
+        labels[PART_OF_LABEL] = original
+        is_announced = original in _announced
+        _announced.add(original)
+    name = f"copy of {original}".encode()[: limits.KEY_BYTES].decode(errors="ignore")
+    recipe = Recipe(key, download, name, labels, downloads=original)
     offline = not snapshot.finalized_at
-    return get_all(registry, cache, [recipe], None, "compute" if offline else "raise")[0]
+    with progress.muted() if is_announced else nullcontext():
+        return get_all(registry, cache, [recipe], None, "compute" if offline else "raise")[0]
 
 
 def _download(

@@ -27,7 +27,7 @@ _SECONDS = 1.0
 
 def explain(registry: RegistryClient, recipe: Recipe, volume: str, claimed_at: int = 0) -> None:
     """`claimed_at` is the `created_at` of the job's own claim, if it holds one."""
-    if not recipe.name or not progress.log.isEnabledFor(logging.INFO):
+    if not recipe.name or recipe.downloads or not progress.log.isEnabledFor(logging.INFO):
         return
     try:
         wanted = Snapshot(

@@ -39,6 +39,13 @@ def reporting_to(reporter: Callable[[Progress], None]) -> Iterator[None]:
         _reporter.set(before)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Within it builds show no lines of their own."""
+    with _muted.set(True):
+        yield
+
+
 def say(text: str) -> None:
     """One line, which a job that has not set up logging shows too."""
     if log.hasHandlers():
@@ -56,8 +63,7 @@ class Tally:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        """Within it the builds show no lines of their own."""
-        with closing(self._display), _muted.set(True):
+        with closing(self._display), muted():
             yield
 
     def show(self, doing: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from snapreg._common.parts import PART_OF_LABEL
 from snapreg._datasets import wholes
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
@@ -66,6 +67,7 @@ def parts_of(whole: Directory) -> list[Directory]:
     assert whole._source
     root, parts = whole._source[1], []
     for snapshot in wholes.read(root, whole.snapshot):
+        snapshot.labels[PART_OF_LABEL] = whole.snapshot.name
         parts.append(part := Directory(root.locate(snapshot.path)))
         part.snapshot, part._source = snapshot, whole._source
     return parts
