@@ -60,7 +60,8 @@ def plan(
             if not layout.DIRECTORY.fullmatch(directory):  # it may be vast, so it is not measured
                 return Finding("left", uri, "snapreg did not make it")
             if snapshot is None:
-                return Finding("left", uri, "the registry does not know it", _size(root, directory))
+                detail = "the registry does not know it; `snapreg import` would add it"
+                return Finding("left", uri, detail, _size(root, directory))
             return judge.finding(snapshot, measure=max_size is not None)
         except OSError as error:
             return Finding("failed", uri, str(error))
