@@ -317,3 +317,15 @@ def test_a_private_copy_is_removed_at_exit(job, s3):
 def test_a_deep_copy_of_a_directory_still_downloads(jobs, s3):
     config = {"data": jobs.server.client().materialize("a", s3, save)}
     assert held(deepcopy(config)["data"].local()) == FILES
+
+
+@pytest.mark.parametrize("root", ["s3"], indirect=True)
+def test_a_large_download_is_streamed_and_not_held_in_chunks(registry, root, caplog):
+    def build(directory):
+        Path(directory, "large").write_bytes(bytes(6 * 2**20))
+
+    small_chunks = {"default_block_size": 5 * 2**20}
+    directory = registry.materialize("key", root, build, storage_options=small_chunks)
+    with caplog.at_level("INFO", "werkzeug"):  # the store's log of requests
+        assert Path(directory.local(), "large").stat().st_size == 6 * 2**20
+    assert len([line for line in caplog.messages if "GET" in line and "/large " in line]) == 1

@@ -169,8 +169,9 @@ def test_a_caller_that_does_not_read_holds_up_large_answers_only_briefly(
         eventually(lambda: metric(server, "calls_total", method="GetSnapshot") == 1)
         assert len(calls.stub.GetSnapshot(get, timeout=10).snapshot.files) == 2000
 
-        stuck += [never_read(get.SerializeToString()) for _ in range(4)]
-        eventually(lambda: metric(server, "calls_total", method="GetSnapshot") == 6)
+        for _ in range(4):  # in turn, since this server admits only three calls at once
+            stuck.append(never_read(get.SerializeToString()))
+            eventually(lambda: metric(server, "calls_total", method="GetSnapshot") > len(stuck))
         waiting = calls.stub.GetSnapshot.future(get)
         with pytest.raises(grpc.FutureTimeoutError):  # their memory is still bounded
             waiting.result(0.5)

@@ -182,7 +182,9 @@ class RemoteRoot(Root):
             raise OSError(error.errno, f"cannot upload: {error}", f"{self.uri}/{path}") from error
 
     def download(self, path: str, destination: str) -> None:
-        self._store.do(lambda fs: fs.get_file(self._name(path), destination))
+        # s3fs then streams it. Otherwise it holds up to twenty chunks of 50 MB.
+        options = {"max_concurrency": 1} if self._store.scheme == "s3" else {}
+        self._store.do(lambda fs: fs.get_file(self._name(path), destination, **options))
 
     def check_removable(self, path: str) -> None:
         """A store says so only when it is asked to delete."""
