@@ -180,10 +180,16 @@ def _watches(evidence):
 def _pins(evidence):
     """A job's pins hold until it closes, and so to the end if it was killed."""
     closed = {entry["job"]: entry["start"] for entry in evidence.entries("closing")}
-    deleted = {s.id: math.inf for s in evidence.changes if s.state == "DELETED"}  # by when
+    # A job that finds the files of a collected snapshot whole brings it back, and pins it then.
+    finished = {s.id: s.revision for s in evidence.changes if s.state in _FINISHED}
+
+    def is_gone(seen):
+        return seen.state == "DELETED" and seen.revision > finished.get(seen.id, 0)
+
+    deleted = {s.id: math.inf for s in evidence.changes if is_gone(s)}  # by when
     for entry in evidence.history:
         for seen in entry["saw"]:
-            if seen.id in deleted and seen.state == "DELETED":
+            if seen.id in deleted and is_gone(seen):
                 deleted[seen.id] = min(deleted[seen.id], entry["end"])
     for job, pinned in {(e["job"], e["pinned"]) for e in evidence.history if "pinned" in e}:
         if pinned in deleted and deleted[pinned] <= closed.get(job, math.inf):

@@ -94,6 +94,16 @@ def test_a_spoilt_history(kind, spoiler, tmp_path):
     assert kinds(tmp_path, entries=[spoiler]) == {kind}
 
 
+def test_a_snapshot_may_be_pinned_once_it_is_back(tmp_path):
+    changes = [
+        change(7, "c", "FINALIZED"),
+        change(8, "c", "DELETED", recoverable=True),
+        change(9, "c", "FINALIZED"),
+    ]
+    entries = [entry(8, "delete", changes[1]), entry(9, "reuse", key="key", pinned="c", job="k")]
+    assert not kinds(tmp_path, changes, entries)
+
+
 def test_a_reader_notices_one_wrong_byte(tmp_path):
     for name, content in data.files_of("key").items():
         (tmp_path / name).write_bytes(content)
