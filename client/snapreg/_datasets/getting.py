@@ -284,11 +284,11 @@ class Getter:
         registry, key = self._registry, claim.snapshot.record.graph_hash
         try:
             _enter(registry, self._root, self.volume)
-            if recipe.is_rebuild and not claim._attempt.is_first:
+            if claim._attempt.is_first:
+                return False
+            if recipe.is_rebuild:
                 self._rebuild.retire_dormant(claim.snapshot)
-            recovered = not claim._attempt.is_first and retirement.recover_key(
-                registry, self._root, key, self.volume
-            )
+            recovered = retirement.recover_key(registry, self._root, key, self.volume)
         except BaseException as error:
             registry._run(claim._attempt.leave(error))
             raise
