@@ -1,4 +1,4 @@
-"""`python -m tests.faults`: the long runs. docs/guarantees.md describes them."""
+"""`python -m tests.faults`: the long runs. docs/testing.md describes them."""
 
 import itertools
 import shutil
