@@ -7,6 +7,8 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import pytest
+
 README = Path(__file__).parents[1] / "README.md"
 COMMANDS = Path(sys.executable).parent
 
@@ -34,3 +36,18 @@ def test_a_first_session(tmp_path):
         finally:
             server.terminate()
     assert server.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("extra", "package", "use"),
+    [
+        ("rows", "pyarrow", "snapreg.rows(dict, [], 'root')"),
+        ("s3", "s3fs", "snapreg.Client().materialize('key', 's3://bucket', print)"),
+        ("tensorflow", "tensorflow", "import snapreg.tf"),
+    ],
+    ids=["rows", "s3", "tensorflow"],
+)
+def test_a_missing_extra_is_named(tmp_path, extra, package, use):
+    code = f"import sys; sys.modules[{package!r}] = None; import snapreg; {use}"
+    job = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert f"snapreg with the extra `{extra}`" in job.stderr.splitlines()[-1]

@@ -24,7 +24,8 @@ class Store:
         try:
             self._kind = fsspec.get_filesystem_class(parts.scheme)
         except (ImportError, ValueError) as error:
-            raise InvalidArgument(f"root: cannot open {parts.scheme}:// URLs: {error}") from error
+            cure = "install snapreg with the extra `s3`" if parts.scheme in ("s3", "s3a") else error
+            raise InvalidArgument(f"root: cannot open {parts.scheme}:// URLs: {cure}") from error
         schemes = self._kind.protocol
         schemes = [schemes] if isinstance(schemes, str) else list(schemes)
         self.scheme: str = next((s for s in OBJECT_STORES if s in schemes), schemes[0])
