@@ -181,6 +181,13 @@ def comparable(steps, dataset):
     return sorted(values) if later <= _BLIND_TO_ORDER else None
 
 
+def races(steps):
+    """Whether two branches take a shuffle's next seed in an order that timing may decide."""
+    names = iter(name for name, *_ in steps)
+    shuffles = any(name in ("seeded shuffle", "seeded listing") for name in names)
+    return shuffles and "repeat" in names and "two branches" in names
+
+
 def mutated(steps, rng):
     steps = [list(step) for step in steps]
     index = rng.randrange(len(steps))
@@ -205,6 +212,9 @@ def _check(seed, registry, root):
     counts, results = Counter(pipelines=1), []
     # Both go to one root, so a hash that they wrongly share gives one the other's data.
     for version in (mutated(steps, rng), steps):
+        if races(version):
+            counts["left out as racy without a snapshot"] += 1
+            continue
         dataset = build(version)
         expected = comparable(version, dataset)  # which also moves its shuffles on
         try:
