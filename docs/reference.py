@@ -20,8 +20,9 @@ MODULES = [
 HEAD = """\
 # Python reference
 
-This page is made from the docstrings by `docs/reference.py`. [The Python client](python.md)
-teaches their use. `snapreg.aio` has the same `Client`, `Claim` and `Watch`, with `await`.
+This page is made from the docstrings by `docs/reference.py`. For examples, see
+[Call the registry from Python](python.md).
+`snapreg.aio` has the same `Client`, `Claim` and `Watch`, with `await`.
 Messages such as `Snapshot` are described in
 [`resources.proto`](../protos/snapreg/v1/resources.proto).
 """

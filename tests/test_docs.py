@@ -22,6 +22,16 @@ def program(page):
     return "\n".join(code if kind == "python" else shell.format(code) for kind, code in blocks)
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    """Of its headings, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if program(page)], ids=lambda page: page.name
 )
@@ -47,8 +57,19 @@ def test_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def exists(file, anchor):
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose(page))
+    assert [link for link in links if not exists(*link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (TOP / "README.md").read_text()
+    assert [
+        page.name for page in TOP.glob("docs/*.md") if f"(docs/{page.name})" not in readme
+    ] == []
 
 
 def test_the_reference_follows_the_docstrings():
