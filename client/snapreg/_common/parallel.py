@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 _BLOCK = 128
@@ -38,7 +39,9 @@ def each[T, R](
     helpers = []
     with suppress(RuntimeError):  # no thread is to be had, so this one does more
         for _ in range(min(threads, len(items)) - 1):
-            helper = threading.Thread(target=work, name="snapreg-files", daemon=True)
+            helper = threading.Thread(
+                target=work, name="snapreg-files", daemon=True, context=copy_context()
+            )
             helper.start()
             helpers.append(helper)
     work(progress)

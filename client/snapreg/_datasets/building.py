@@ -3,8 +3,8 @@
 import os
 import secrets
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from snapreg._keys.reads import Read, Recording
 from snapreg._keys.workers import reaching_workers
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._storage.base import LinkPolicy, Root
+from snapreg._storage.sealing import has_links
 from snapreg.errors import InputsChanged, LeaseLost, Misuse, WrongState
 from snapreg.v1.resources_pb2 import Progress, Snapshot
 
@@ -57,52 +58,81 @@ class Recipe:
         return repr(self.name or self.key[:16])
 
 
-def build(root: Root, recipe: Recipe, claim: Claim, links: LinkedInputs) -> Snapshot:
-    """Returns the snapshot as its directory describes it, ready to finalize."""
+class Build:
+    """One attempt under a claim: `run`, and then `finish`. A failure leaves no directory."""
 
-    def report(done: Progress) -> None:
-        claim.report_progress(done.elements, total=done.total_elements, bytes=done.bytes)
+    def __init__(self, root: Root, recipe: Recipe, claim: Claim) -> None:
+        self._root, self._recipe, self._claim = root, recipe, claim
+        self._links = LinkedInputs(claim._client, root, claim.snapshot.volume)
+        self.snapshot = Snapshot(path=layout.data_of(claim.snapshot))
+        self.snapshot.MergeFrom(claim.snapshot)
 
-    registry = claim._client
-    snapshot = Snapshot(path=layout.data_of(claim.snapshot))
-    snapshot.MergeFrom(claim.snapshot)
-    try:
-        reads = _run(registry, root, recipe, snapshot, report, links.may_stay)
-        if reads is not None:
-            recorded.write(root, snapshot, [*reads, *recipe.reads])
-        snapshot.inputs[:] = dict.fromkeys([*snapshot.inputs, *recipe.inputs, *links.ids])
-        layout.describe(root, snapshot)  # its flush of the directory covers `data` too
-        if claim._attempt.given_up:  # its task was cancelled while this thread went on
-            raise CancelledError
-    except (Exception, CancelledError) as error:
-        if claim._attempt.inherited:  # the build forked, and this is the child
+    def run(self) -> None:
+        """All that depends on the state of the process, or on files outside the directory."""
+
+        def report(done: Progress) -> None:
+            self._claim.report_progress(done.elements, total=done.total_elements, bytes=done.bytes)
+
+        self._output = _Output(self._root, self.snapshot, self._links.may_stay)
+        with self._tidying():
+            self._reads = self._output.make(self._claim._client, self._recipe, report)
+
+    def finish(self, timeout: float) -> bool:
+        """False if another snapshot had finalized the key, and so must be used instead.
+
+        Any thread may call it.
+        """
+        root, built = self._root, self.snapshot
+        with self._tidying():
+            self._output.seal()
+            if self._reads is not None:
+                recorded.write(root, built, [*self._reads, *self._recipe.reads])
+            built.inputs[:] = dict.fromkeys([*built.inputs, *self._recipe.inputs, *self._links.ids])
+            layout.describe(root, built)  # its flush of the directory covers `data` too
+            if self._claim._attempt.given_up:  # its task was cancelled while this thread went on
+                raise CancelledError
+        won = self._finalize(timeout)  # a job that goes on without the registry keeps its inputs
+        self._links.close()
+        return won
+
+    def _finalize(self, timeout: float) -> bool:
+        built = self.snapshot
+        fields = {name: getattr(built, name) for name in _FINALIZED_FIELDS}
+        if built.HasField("metadata"):
+            fields["metadata"] = built.metadata
+        try:
+            answer = self._claim.finalize(timeout=timeout, **fields)
+        except (LeaseLost, WrongState) as error:
+            self._links.close()
+            _discard(self._root, layout.directory_of(built))
+            if isinstance(error, WrongState) and built.inputs:
+                message = f"An input was invalidated ({error}). Run the job again."
+                raise InputsChanged(message) from None
             raise
-        _discard(root, layout.directory_of(snapshot))  # the disk may be full
-        # Collection may remove the directory of a job that stalled and was taken over.
-        explained = isinstance(error, LeaseLost | InputsChanged | CancelledError)
-        if not explained and registry._run(claim._attempt.check_lost()):
-            raise LeaseLost(
-                f"the claim on {recipe.title} was lost, and then its build failed: {error!r}"
-            ) from error
-        raise
-    return snapshot
+        if won := answer.id == built.id:
+            reuse.mark_complete(self._root, answer)
+        return won
 
-
-def finalize(root: Root, built: Snapshot, claim: Claim, timeout: float) -> bool:
-    """False if another snapshot had finalized the key, and so must be used instead."""
-    fields = {name: getattr(built, name) for name in _FINALIZED_FIELDS}
-    if built.HasField("metadata"):
-        fields["metadata"] = built.metadata
-    try:
-        answer = claim.finalize(timeout=timeout, **fields)
-    except (LeaseLost, WrongState) as error:
-        _discard(root, layout.directory_of(built))
-        if isinstance(error, WrongState) and built.inputs:
-            raise InputsChanged(f"An input was invalidated ({error}). Run the job again.") from None
-        raise
-    if won := answer.id == built.id:
-        reuse.mark_complete(root, answer)
-    return won
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        attempt = self._claim._attempt
+        try:
+            yield
+        except BaseException as error:
+            if attempt.inherited:  # the build forked, and this is the child
+                raise
+            self._links.close()
+            if not isinstance(error, Exception | CancelledError):
+                raise
+            _discard(self._root, layout.directory_of(self.snapshot))  # the disk may be full
+            # Collection may remove the directory of a job that stalled and was taken over.
+            explained = isinstance(error, LeaseLost | InputsChanged | CancelledError)
+            if not explained and self._claim._client._run(attempt.check_lost()):
+                raise LeaseLost(
+                    f"the claim on {self._recipe.title} was lost, and then its build failed: "
+                    f"{error!r}"
+                ) from error
+            raise
 
 
 def build_unregistered(registry: RegistryClient, root: Root, recipe: Recipe) -> Snapshot:
@@ -112,19 +142,59 @@ def build_unregistered(registry: RegistryClient, root: Root, recipe: Recipe) -> 
     snapshot = Snapshot(path=layout.UNREGISTERED + secrets.token_hex(8))
     # Unlike atexit, this runs only in the process that registered it, a pool's worker too.
     Finalize(None, _discard, (root, snapshot.path), exitpriority=0)
-    _run(registry, root, recipe, snapshot, lambda done: None, lambda target: False)
+    output = _Output(root, snapshot, lambda target: False)
+    output.make(registry, recipe, lambda done: None)
+    output.seal()
     return snapshot
 
 
-def _run(
+class _Output:
+    """Files on their way to a snapshot's path. It fills in the rest of that snapshot."""
+
+    def __init__(self, root: Root, snapshot: Snapshot, may_stay: LinkPolicy) -> None:
+        self._root, self._snapshot, self._may_stay = root, snapshot, may_stay
+        self._unsealed: tuple[str, ExitStack] | None = None  # the workspace, and its clean-up
+
+    def make(
+        self, registry: RegistryClient, recipe: Recipe, report: Callable[[Progress], None]
+    ) -> list[Read] | None:
+        """Returns any recorded reads."""
+        root, snapshot = self._root, self._snapshot
+        with ExitStack() as stack:
+            workspace = stack.enter_context(root.workspace(snapshot.path, direct=recipe.direct))
+            recording = Recording(as_key(recipe.key), workspace, recorded.shared_memo(root))
+            built = _call(registry, recipe, workspace, recording, report)
+            # Sealing copies what a link leads to, which must be checked after that as any input.
+            if links := has_links(workspace):
+                self._store(workspace, self._may_stay)
+            reads = recording.finish()
+            snapshot.inputs.extend(recording.inputs)
+            snapshot.uri = f"{root.uri}/{snapshot.path}"
+            snapshot.MergeFrom(recipe.describe(built))
+            if not links:
+                self._unsealed = workspace, stack.pop_all()
+        return reads
+
+    def seal(self) -> None:
+        if self._unsealed:
+            workspace, stack = self._unsealed
+            with stack:
+                self._store(workspace, None)
+        snapshot = self._snapshot
+        snapshot.content_digest = snapshot.content_digest or layout.content_digest(snapshot.files)
+
+    def _store(self, workspace: str, may_stay: LinkPolicy | None) -> None:
+        self._snapshot.files.extend(self._root.seal(self._snapshot.path, workspace, may_stay))
+
+
+def _call(
     registry: RegistryClient,
-    root: Root,
     recipe: Recipe,
-    snapshot: Snapshot,
+    workspace: str,
+    recording: Recording,
     report: Callable[[Progress], None],
-    may_stay: LinkPolicy,
-) -> list[Read] | None:
-    """Builds into the snapshot's path, and fills in the rest of it. Returns any recorded reads."""
+) -> object:
+    """Calls the user's code."""
 
     def show(done: Progress) -> None:
         display.show(doing, done)
@@ -132,25 +202,16 @@ def _run(
 
     doing = f"downloading {recipe.downloads!r}" if recipe.downloads else f"building {recipe.title}"
     builder = os.getpid()
-    with root.workspace(snapshot.path, direct=recipe.direct) as workspace:
-        recording = Recording(as_key(recipe.key), workspace, recorded.shared_memo(root))
-        with closing(progress.Display()) as display, progress.reporting_to(show):
-            show(Progress())
-            with without_datasets_cache(), reaching_workers(), recording.watch():
-                built = registry._finish(recipe.build(workspace))
-        if os.getpid() != builder:
-            raise Misuse("a process that was forked during a build must exit, not return from it")
-        if isinstance(built, Generator | AsyncGenerator):
-            raise TypeError("a build must do its work when called, so it cannot be a generator")
-        report(Progress())  # or a long upload would look like a build that has stalled
-        snapshot.files.extend(root.seal(snapshot.path, workspace, may_stay))
-    # After sealing, which may itself have copied an input that the build linked to.
-    reads = recording.finish()
-    snapshot.inputs.extend(recording.inputs)
-    snapshot.uri = f"{root.uri}/{snapshot.path}"
-    snapshot.content_digest = layout.content_digest(snapshot.files)
-    snapshot.MergeFrom(recipe.describe(built))
-    return reads
+    with closing(progress.Display()) as display, progress.reporting_to(show):
+        show(Progress())
+        with without_datasets_cache(), reaching_workers(), recording.watch():
+            built = registry._finish(recipe.build(workspace))
+    if os.getpid() != builder:
+        raise Misuse("a process that was forked during a build must exit, not return from it")
+    if isinstance(built, Generator | AsyncGenerator):
+        raise TypeError("a build must do its work when called, so it cannot be a generator")
+    report(Progress())  # or a long upload would look like a build that has stalled
+    return built
 
 
 def _discard(root: Root, path: str) -> None:

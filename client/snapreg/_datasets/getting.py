@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from snapreg._datasets import (
@@ -21,14 +22,14 @@ from snapreg._datasets import (
     views,
     volumes,
 )
+from snapreg._datasets.background import Task
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
-from snapreg._datasets.links import LinkedInputs
 from snapreg._keys.keys import Key, as_key
 from snapreg._keys.watching import note_inputs
 from snapreg._keys.workers import refuse_to_wait_for_parent
 from snapreg._rpc import claims
-from snapreg._rpc.client import Claim, RegistryClient
+from snapreg._rpc.client import Claim, RegistryClient, before_each_call
 from snapreg._rpc.retries import OUTAGE_TIMEOUT, new_id
 from snapreg._rpc.session import Pin, release_all
 from snapreg._storage.base import Root
@@ -58,7 +59,7 @@ def get_all(
         with closing(getter.display):
             getter.get_all(dict(zip(hashes, recipes, strict=True)))
     except Exception:  # the caller gets no directory, and so could never release these
-        release_all(directory._pin for directory in getter.found.values())
+        getter.release()
         raise
     return [getter.found[graph_hash] for graph_hash in hashes]
 
@@ -149,6 +150,8 @@ class Getter:
         self.offline = False
         self._outage_timeout = registry._session.settings.timeout
         self._taken_over: set[str] = set()
+        self._finishing: dict[str, tuple[Claim, Task]] = {}
+        self._overlaps = registry._calls_during_builds
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
         self._further: dict[str, Key] = {}  # for a key whose snapshot read other files
         self._rebuild = rebuilding.Rebuild(registry, root)
@@ -160,6 +163,7 @@ class Getter:
 
     def get_all(self, recipes: dict[str, Recipe]) -> None:
         if len(recipes) < 2:
+            self._overlaps = False
             return self._get_each(recipes)
         name = next(iter(recipes.values())).name
         title = f"{len(recipes):,} datasets" + f" named {name!r}" * bool(name)
@@ -169,10 +173,8 @@ class Getter:
 
     def _get_each(self, recipes: dict[str, Recipe]) -> None:
         while True:
-            busy = []
-            for graph_hash, recipe in recipes.items():
-                if problem := self._get(graph_hash, recipe, wait=0):
-                    busy.append((graph_hash, problem))
+            with closing(self.try_each(recipes.values())) as outcomes:
+                busy = [(key, why) for key, why in zip(recipes, outcomes, strict=True) if why]
             if not busy:
                 return
             graph_hash, problem = busy[0]
@@ -189,8 +191,46 @@ class Getter:
                 raise busy
         return self.found[graph_hash]
 
-    def _get(self, graph_hash: str, recipe: Recipe, wait: float) -> Busy | None:
-        while graph_hash not in self.found:
+    def release(self, but: Directory | None = None) -> None:
+        release_all([each._pin for each in list(self.found.values()) if each is not but])
+
+    def try_each(self, recipes: Iterable[Recipe]) -> Generator[Busy | None]:
+        """Gets those that no other job is building, and tells of each in order.
+
+        Each build is sealed and finalized while the next runs, so it tells of each one late.
+        """
+        begun: deque[tuple[str, Recipe, Busy | None]] = deque()
+
+        def oldest() -> Busy | None:
+            graph_hash, recipe, busy = begun.popleft()
+            return busy or self._get(graph_hash, recipe, 0)
+
+        try:
+            for given in recipes:
+                graph_hash = layout.graph_hash_of(given.key)
+                recipe = replace(given, key=as_key(given.key))
+                busy = self._get(graph_hash, recipe, 0, in_background=self._overlaps)
+                begun.append((graph_hash, recipe, busy))
+                if len(begun) > 1:
+                    yield oldest()
+            if begun:
+                yield oldest()
+        except Exception, GeneratorExit:
+            self._wait_for_finishing()  # the next job can use it
+            raise
+        except BaseException as stop:  # Ctrl-C does not wait for a long upload
+            for claim, _ in self._finishing.values():
+                self._registry._run(claim._attempt.leave(stop))
+            raise
+
+    def _get(
+        self, graph_hash: str, recipe: Recipe, wait: float, *, in_background: bool = False
+    ) -> Busy | None:
+        """With `in_background` it may leave a build finishing, which the next call collects."""
+        if graph_hash in self._finishing:
+            self._finishing[graph_hash][1].join()
+            del self._finishing[graph_hash]
+        while graph_hash not in self.found and graph_hash not in self._finishing:
             if further := self._further.get(graph_hash):
                 if not (problem := self._get(further, replace(recipe, key=further), wait)):
                     self.found[graph_hash] = self.found[further]
@@ -219,7 +259,8 @@ class Getter:
             except Unavailable as error:
                 self.go_offline(error)
                 continue
-            self._build(recipe, claim)  # outside the `try`: its errors are the caller's own
+            # Outside the `try`: its errors are the caller's own.
+            self._build(recipe, claim, in_background)
         return None
 
     def _claim(self, graph_hash: str, recipe: Recipe, wait: float) -> Claim:
@@ -296,26 +337,46 @@ class Getter:
             claim.abort("an earlier snapshot was found whole")
         return recovered
 
-    def _build(self, recipe: Recipe, claim: Claim) -> None:
-        graph_hash = claim.snapshot.record.graph_hash
-        links = LinkedInputs(self._registry, self._root, self.volume)
-        try:
-            self.explain(recipe, claim.snapshot.created_at)
-            if self.tally:
-                self.tally.show("building")
-            built = building.build(self._root, recipe, claim, links)
+    def _build(self, recipe: Recipe, claim: Claim, in_background: bool) -> None:
+        build = building.Build(self._root, recipe, claim)
+        with self._holding(claim):
+            # A build may look up the ones before it.
+            with before_each_call(self._wait_for_finishing):
+                self.explain(recipe, claim.snapshot.created_at)
+                if self.tally:
+                    self.tally.show("building")
+                build.run()
+            if in_background:
+                task = Task(lambda: self._finish(build, claim))
+                self._finishing[claim.snapshot.record.graph_hash] = claim, task
+            else:
+                self._finish(build, claim)
+
+    def _finish(self, build: building.Build, claim: Claim) -> None:
+        built = build.snapshot
+        with self._holding(claim):
             try:
-                if building.finalize(self._root, built, claim, self._outage_timeout):
+                if build.finish(self._outage_timeout):
                     if self._for_whole:
                         claim.snapshot.files.extend(built.files)
-                    self._add(graph_hash, claim.snapshot, claim._attempt.pin)
-                links.close()
+                    self._add(built.record.graph_hash, claim.snapshot, claim._attempt.pin)
             except Unavailable as error:
                 self.go_offline(error)
-                self._add(graph_hash, built, self._registry._session.pin(built.id, on_server=False))
+                pin = self._registry._session.pin(built.id, on_server=False)
+                self._add(built.record.graph_hash, built, pin)
                 self._registry._run(claim._attempt.leave(error))
+
+    def _wait_for_finishing(self) -> None:
+        for _, task in list(self._finishing.values()):
+            task.wait()
+
+    @contextmanager
+    def _holding(self, claim: Claim) -> Iterator[None]:
+        """An error gives the claim up. If it was taken over, the key is left to be claimed anew."""
+        try:
+            yield
         except BaseException as error:
-            links.close()
+            graph_hash = claim.snapshot.record.graph_hash
             lost = isinstance(error, LeaseLost) and claim.lost
             self._registry._run(claim._attempt.leave(error))
             # Only once, or two jobs that keep stalling could take the key from each other forever.

@@ -24,6 +24,8 @@ _Request = tuple[Callable[[], Awaitable[Any]], Context, Future[Any]]
 class Bridge(RegistryClient):
     """A blocking client for one piece of work."""
 
+    _calls_during_builds = False  # the task awaits one thing at a time
+
     def __init__(self, session: Session, transport: AioTransport) -> None:
         self._open(session)
         self._transport = transport

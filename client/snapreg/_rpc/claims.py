@@ -138,16 +138,18 @@ def acquire(
     claim_id = request.claim_id = new_id()
     request.stall_seconds = session.settings.stall_timeout or 0
     longest_wait = _WATCHED_WAIT_SECONDS if on_wait else _WAIT_SECONDS
+    sent: list[Endpoint] = []
     try:
         # The first call does not wait, so that the holder is known before any outage.
-        response, pin = yield from _ask(session, request, 0, outage_timeout)
+        response, pin = yield from _ask(session, request, 0, outage_timeout, sent)
         while response.outcome == rpc.CLAIM_OUTCOME_BUSY and deadline > time.monotonic():
             request.waiting_since = request.waiting_since or response.snapshot.created_at
             if on_wait:
                 on_wait(response.snapshot)
             left = max(0, deadline - time.monotonic())
             bearable = min(left + 1, outage_timeout or OUTAGE_TIMEOUT)
-            response, pin = yield from _ask(session, request, min(left, longest_wait), bearable)
+            wait = min(left, longest_wait)
+            response, pin = yield from _ask(session, request, wait, bearable, sent)
         if response.outcome == rpc.CLAIM_OUTCOME_GRANTED:
             hold = Hold(key, owner)
             execution.hold(claim_id, hold)
@@ -163,21 +165,27 @@ def acquire(
         return Attempt(session, claim_id, response, pin)
     if response.outcome == rpc.CLAIM_OUTCOME_MISSING:
         raise NotFound(f"no finalized snapshot has the graph hash {key[0]!r}")
-    execution.give_up(claim_id, "the job stopped waiting")  # a lost attempt may still be waiting
+    if len(sent) > 1:  # it is listed as a waiter, or a lost attempt may yet be granted
+        execution.give_up(claim_id, "the job stopped waiting")
     holder = response.snapshot
     raise Busy(f"{key[0]!r} is still being written by {writer_of(holder)}", holder)
 
 
 def _ask(
-    session: Session, request: rpc.ClaimSnapshotRequest, wait: float, timeout: float | None
+    session: Session,
+    request: rpc.ClaimSnapshotRequest,
+    wait: float,
+    timeout: float | None,
+    sent: list[Endpoint],
 ) -> Plan[tuple[rpc.ClaimSnapshotResponse, Pin | None]]:
-    """One answer, with a pin if it is to reuse."""
+    """One answer, with a pin if it is to reuse. Each attempt is added to `sent`."""
     execution = session.execution
 
     def attempt(address: Endpoint, seconds: float) -> Plan[rpc.ClaimSnapshotResponse]:
         data = request.SerializeToString()
         # A retry does not wait, since what cut the call may be a proxy's limit on its length.
         request.wait_seconds = 0
+        sent.append(address)
         response: rpc.ClaimSnapshotResponse = yield Call(address, "ClaimSnapshot", data, seconds)
         return response
 

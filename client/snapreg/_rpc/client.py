@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
 
@@ -17,6 +19,13 @@ from snapreg._rpc.steps import Plan
 from snapreg._rpc.streams import Changes, Pages
 from snapreg.v1.registry_pb2 import GetRunResponse, GetSnapshotResponse
 from snapreg.v1.resources_pb2 import Cursor, ResourceHandle, Run, Snapshot
+
+_before: ContextVar[Callable[[], None] | None] = ContextVar("snapreg_before", default=None)
+
+
+def before_each_call(wait: Callable[[], None]) -> AbstractContextManager[object]:
+    """Within it, every blocking client that this thread uses calls `wait` first."""
+    return _before.set(wait)
 
 
 class Claim(BaseClaim):
@@ -104,6 +113,8 @@ class Watch(BaseWatch):
 
 
 class RegistryClient(BaseClient):
+    _calls_during_builds = True  # from another thread
+
     def register(
         self,
         record: Message,
@@ -512,6 +523,8 @@ class RegistryClient(BaseClient):
         self._run(self._session.close())
 
     def _run[T](self, plan: Plan[T]) -> T:
+        if wait := _before.get():
+            wait()
         return self._session.run(plan)
 
     def _finish(self, result: Any) -> Any:

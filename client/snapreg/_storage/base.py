@@ -96,9 +96,10 @@ class Root(ABC):
         """Where a build writes what is to end up at `path`: a local directory, unless `direct`."""
 
     @abstractmethod
-    def seal(self, path: str, workspace: str, may_stay: LinkPolicy) -> list[File]:
+    def seal(self, path: str, workspace: str, may_stay: LinkPolicy | None) -> list[File]:
         """Puts a workspace's files at `path`, on stable storage, and lists them in order.
 
+        `may_stay` is None if it holds no links.
         The name `path` itself is flushed by the next durable `create` beside it.
         """
 

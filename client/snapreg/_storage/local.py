@@ -130,7 +130,7 @@ class LocalRoot(Root):
         self.make_directory(path)
         yield self.locate(path)
 
-    def seal(self, path: str, workspace: str, may_stay: LinkPolicy) -> list[File]:
+    def seal(self, path: str, workspace: str, may_stay: LinkPolicy | None) -> list[File]:
         files = sealing.seal(workspace, sharing_group(self.location), may_stay)
         fsync(self.location)
         return files

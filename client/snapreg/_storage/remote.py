@@ -138,7 +138,7 @@ class RemoteRoot(Root):
             with cache.staging() as staged:
                 yield staged
 
-    def seal(self, path: str, workspace: str, may_stay: LinkPolicy) -> list[File]:
+    def seal(self, path: str, workspace: str, may_stay: LinkPolicy | None) -> list[File]:
         """An upload is durable once it returns."""
         if workspace == self.locate(path):
             return self._read_back(path)

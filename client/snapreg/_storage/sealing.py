@@ -19,9 +19,10 @@ def stamp_of(info: os.stat_result) -> int:
     return info.st_mtime_ns & _STAMP_BITS
 
 
-def seal(top: str, group: int | None, may_stay: LinkPolicy) -> list[File]:
+def seal(top: str, group: int | None, may_stay: LinkPolicy | None) -> list[File]:
     real_top = _require_directory(top)
-    _detach(real_top, may_stay)
+    if may_stay:
+        _detach(real_top, may_stay)
     directories: list[str] = []
     own: list[str] = []
     for directory, _, names in os.walk(real_top, onerror=_raise):
@@ -62,6 +63,19 @@ def describe(top: str) -> list[File]:
 
     _require_directory(top)
     return each(described, sorted(walk(top)))
+
+
+def has_links(top: str) -> bool:
+    """Whether a name outside the directory may reach what is in it. True if it cannot be told."""
+    try:
+        for directory, directories, files in os.walk(top, onerror=_raise):
+            for name in (*directories, *files):
+                info = os.lstat(f"{directory}/{name}")
+                if stat.S_ISLNK(info.st_mode) or (stat.S_ISREG(info.st_mode) and info.st_nlink > 1):
+                    return True
+    except OSError:
+        return True
+    return False
 
 
 def _require_directory(top: str) -> str:

@@ -2,11 +2,12 @@
 
 import math
 import os
+import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -24,7 +25,6 @@ from snapreg._keys.keys import Key, as_key
 from snapreg._keys.reads import Read
 from snapreg._keys.watching import note_inputs
 from snapreg._rpc.client import RegistryClient
-from snapreg._rpc.session import release_all
 from snapreg._storage.base import Root
 from snapreg.errors import Busy, Diverged, InvalidArgument, NotFound, Unavailable
 from snapreg.v1.resources_pb2 import Snapshot
@@ -48,6 +48,14 @@ def get(
     except BaseException:
         assembly.release()
         raise
+
+
+def _start_anywhere(todo: deque[int]) -> None:
+    """The last stays last, since `rows` watches it for a change in what all inputs share."""
+    if len(todo) > 1:
+        last = todo.pop()
+        todo.rotate(secrets.randbelow(len(todo)))
+        todo.append(last)
 
 
 class Assembly:
@@ -90,8 +98,7 @@ class Assembly:
         return whole
 
     def release(self) -> None:
-        """Drops the parts' own pins."""
-        release_all(part._pin for part in self._parts.values())
+        self._getter.release()
 
     @cached_property
     def _last_part(self) -> Recipe:
@@ -149,8 +156,10 @@ class Assembly:
     def _get_parts(self) -> None:
         """Builds the parts that are free, and only then waits for those of other jobs."""
         todo = deque(range(self._plan.count))
+        get_free = self._stream_free if self._deliver else self._build_free
+        get_free = self._hand_out if self._executor else get_free
         while todo:
-            busy = self._hand_out(todo) if self._executor else self._build_free(todo)
+            busy = get_free(todo)
             todo = deque(sorted(busy.keys() - self._parts.keys()))
             if todo:
                 if self._getter.wait_left <= 0:
@@ -159,9 +168,28 @@ class Assembly:
 
     def _build_free(self, todo: deque[int]) -> dict[int, Busy]:
         busy = {}
+        begun: deque[int] = deque()
+
+        def recipes() -> Iterator[Recipe]:
+            while todo:
+                begun.append(todo.popleft())
+                yield self._recipe(begun[-1])
+
+        with closing(self._getter.try_each(recipes())) as outcomes:
+            for problem in outcomes:
+                index = begun.popleft()
+                if problem := problem or self._try(index):
+                    busy[index] = problem
+                    # Jobs that kept in step would each ask for every part twice.
+                    _start_anywhere(todo)
+        return busy
+
+    def _stream_free(self, todo: deque[int]) -> dict[int, Busy]:
+        """A reader is waiting, so each part is finished before the next is begun."""
+        busy = {}
         for index in todo:
-            # A reader is waiting for the first that is missing, whose writer may be done, or dead.
-            while self._deliver and self._delivered in busy and not self._try(self._delivered):
+            # The writer of the first that is missing may be done, or dead.
+            while self._delivered in busy and not self._try(self._delivered):
                 pass
             if problem := self._try(index):
                 busy[index] = problem
@@ -288,5 +316,5 @@ class Assembly:
                 f"Some of {self._title} were built twice with different results, and this job has "
                 "read those that were not kept. The build is random: set a seed."
             )
-        self.release()
+        self._getter.release(but=directory)
         return whole

@@ -1,0 +1,60 @@
+"""Runs the end of one build on a thread, while the job starts the next.
+
+That end is flushing or uploading, and then finalizing. It mostly waits for a disk or a server.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+
+from snapreg._keys.watching import stand_apart
+
+_FORK_WAIT_SECONDS = 1.0
+
+_running: set[Task] = set()
+
+
+class Task:
+    """Not on an executor, whose threads would make Ctrl-C wait for a long upload."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(
+            target=self._run, args=[work], name="snapreg-finishing", daemon=True, context=Context()
+        )
+        _running.add(self)
+        try:
+            self._thread.start()
+        except RuntimeError:  # no thread is to be had
+            _running.discard(self)
+            work()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+
+    def join(self) -> None:
+        """Waits, and raises what the work raised."""
+        self.wait()
+        if self._error:
+            raise self._error
+
+    def _run(self, work: Callable[[], None]) -> None:
+        stand_apart()  # what it reads is no input of the next build
+        try:
+            work()
+        except BaseException as error:
+            self._error = error
+        _running.discard(self)
+
+
+def _before_fork() -> None:
+    """A child must not inherit a lock that one of these holds. None delays more than one fork."""
+    with suppress(KeyError):
+        while True:
+            _running.pop().wait(_FORK_WAIT_SECONDS)
+
+
+os.register_at_fork(before=_before_fork)
