@@ -198,7 +198,7 @@ def test_only_a_job_with_a_claim_keeps_an_unused_stream(server, registry, job):
     writer = job(code, server.address)
     assert writer.hear() == "idle"
     presence = server.running.registry.presence
-    eventually(lambda: metric(server, "streams") == 0 and not presence.tasks)
+    eventually(lambda: metric(server, "streams") == 0 and not presence.watched)
     writer.say()
     assert writer.hear() == "granted"
     assert not registry.claim("h").granted

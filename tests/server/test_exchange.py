@@ -3,7 +3,7 @@
 import asyncio
 import queue
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
@@ -82,23 +82,23 @@ def test_an_open_stream_renews_a_silent_lease_but_not_for_ever(server, calls, mo
         start(ask)
         first = renewed_at(calls)
         eventually(lambda: renewed_at(calls) > first)
-        eventually(lambda: not server.running.registry.presence.tasks)
+        eventually(lambda: not server.running.registry.presence.watched)
         assert renewed_at(calls) - first < 3_000_000
 
 
 def test_a_moment_between_two_streams_does_not_end_the_renewals(server, calls):
     async def replace_the_stream():
-        with watching.stream_of("me"):
-            watching.heard("r", "me", renewed=True)
+        watching.opened("me")
+        watching.heard("r", "me", renewed=True)
+        watching.closed("me")
         await asyncio.sleep(0.1)
-        streams.enter_context(watching.stream_of("me"))
+        watching.opened("me")
 
     watching = server.running.registry.presence
     calls.start("r", lease=2)
     first = renewed_at(calls)
-    with ExitStack() as streams:
-        server._run(replace_the_stream())
-        eventually(lambda: renewed_at(calls) > first, 10)
+    server._run(replace_the_stream())
+    eventually(lambda: renewed_at(calls) > first, 10)
 
 
 @pytest.mark.parametrize("process", [None, "me"], ids=["nameless", "closed"])

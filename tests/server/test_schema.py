@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from alembic.script import ScriptDirectory
 from sqlalchemy import inspect
 
 import snapreg_migrations
 from snapreg.v1.resources_pb2 import File, FileList
-from snapreg_server.store import schema
+from snapreg_server.store import schema, tables
 from snapreg_server.store.dialects import dialect_for
-from snapreg_server.store.tables import metadata
 from snapreg_server.testing import Server
 from tests.support.calls import done
 from tests.support.maintenance import fails, rows, sql, succeeds
@@ -46,17 +46,21 @@ def described(connection):
             and connection.exec_driver_sql(f"PRAGMA table_list({table})").one().wr,
         }
         for table in found.get_table_names()
-        if table != snapreg_migrations.VERSION_TABLE
     }
 
 
 def test_migrations_match_the_tables(database):
+    scripts = ScriptDirectory(Path(snapreg_migrations.__file__).parent)
+    assert scripts.get_current_head() == tables.REVISION
+    with schema.locked(dialect_for(database)) as connection:
+        schema.migrate(connection)
+        migrated = described(connection)
+        counters = connection.execute(tables.status.select()).one()[1:]
+        tables.metadata.drop_all(connection)
     succeeds("migrate", database)
     with schema.locked(dialect_for(database)) as connection:
-        migrated = described(connection)
-        metadata.drop_all(connection)
-        metadata.create_all(connection)
         assert described(connection) == migrated
+        assert connection.execute(tables.status.select()).one()[1:] == counters
     assert "= 2" in str(migrated["snapshots"]["indexes"]["one_finalized_per_key"])
 
 
@@ -65,11 +69,12 @@ def release(tmp_path, monkeypatch):
     """Turns this snapreg into a later one, which has one more revision."""
 
     def release(last_step="SELECT 1"):
-        head = succeeds("migrate", tmp_path / "scratch.db").split()[-1]
+        head = tables.REVISION
         scripts = shutil.copytree(Path(snapreg_migrations.__file__).parent, tmp_path / "scripts")
         script = NEXT_REVISION.format(head=head, last_step=last_step)
         (scripts / "versions" / "next.py").write_text(script)
         monkeypatch.setattr(schema, "MIGRATIONS", str(scripts))
+        monkeypatch.setattr(tables, "REVISION", "next")
         return head
 
     return release

@@ -10,7 +10,7 @@ import click
 from snapreg._common import display, values
 from snapreg_server.cli import options
 from snapreg_server.errors import SetupError
-from snapreg_server.store import copies, pruning, schema
+from snapreg_server.store import copies, pruning, schema, tables
 from snapreg_server.store import restore as restoring
 from snapreg_server.store.dialects import Sqlite, dialect_for
 from snapreg_server.store.session import Clock, Session
@@ -35,7 +35,8 @@ def migrate(database: str, new_epoch: bool) -> None:
     """Create the schema, or upgrade it to this version's."""
     dialect = dialect_for(database)
     with dialect.reserve():
-        click.echo(f"{dialect} has schema {schema.upgrade(dialect)}")
+        schema.upgrade(dialect)
+        click.echo(f"{dialect} has schema {tables.REVISION}")
         if new_epoch:
             with schema.locked(dialect) as connection:
                 restoring.begin_epoch(connection)

@@ -60,7 +60,8 @@ class Registry:
         self.signals.ring_all()
 
     async def close(self) -> None:
-        tasks = [*self._chores, *self.presence.tasks, *filter(None, [self._follower])]
+        self.presence.stop()
+        tasks = [*self._chores, *filter(None, [self._follower])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

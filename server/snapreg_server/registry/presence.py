@@ -6,10 +6,10 @@ A stream that closes takes nothing away: the lease runs on from its last renewal
 """
 
 import asyncio
+import math
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,76 +27,97 @@ _LONGEST_GAP = 5
 
 
 @dataclass(slots=True)
-class _Heard:
+class _Watched:
+    """Between looks it has a timer and no task, since there may be thousands."""
+
+    id: str
     process: str
-    at: float  # when it last renewed its own lease
+    heard_at: float  # when it last renewed its own lease
+    is_guess: bool  # `heard_at` is only that of a claim, so the lease may be part gone
+    lease: float = 0
+    renewed_at: float = -math.inf  # on its behalf
+    was_missing: bool = False
+    pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
 
 class Presence:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._streams: Counter[str] = Counter()  # by process
-        self._heard: dict[str, _Heard] = {}  # by execution id
-        self.tasks: set[asyncio.Task[None]] = set()
+        self.watched: dict[str, _Watched] = {}  # by execution id
 
     @property
     def streams(self) -> int:
         return self._streams.total()
 
-    @contextmanager
-    def stream_of(self, process: str) -> Iterator[None]:
+    def opened(self, process: str) -> None:
         self._streams[process] += 1
-        try:
-            yield
-        finally:
-            self._streams[process] -= 1
-            if not self._streams[process]:
-                del self._streams[process]
+
+    def closed(self, process: str) -> None:
+        self._streams[process] -= 1
+        if not self._streams[process]:
+            del self._streams[process]
 
     def heard(self, execution_id: str, process: str, *, renewed: bool) -> None:
         """Of a call for this execution. `process` is empty if its caller gave no name."""
         is_present = bool(process) and process in self._streams
-        if heard := self._heard.get(execution_id):
-            heard.process = process if is_present else heard.process
-            heard.at = time.monotonic() if renewed else heard.at
+        if known := self.watched.get(execution_id):
+            if is_present:
+                known.process = process
+            if renewed:
+                known.heard_at, known.is_guess = time.monotonic(), False
         elif is_present and execution_id:
-            self._heard[execution_id] = _Heard(process, time.monotonic())
-            task = asyncio.create_task(self._stand_in(execution_id, renewed))
-            self.tasks.add(task)
-            task.add_done_callback(self.tasks.discard)
+            new = _Watched(execution_id, process, time.monotonic(), is_guess=not renewed)
+            self.watched[execution_id] = new
+            self._wake(new)
 
-    async def _stand_in(self, execution_id: str, just_renewed: bool) -> None:
-        def renew(tx: Transaction) -> None:
-            executions.renew(tx, leases.require_open(tx, execution_id))
+    def stop(self) -> None:
+        for execution in self.watched.values():
+            if execution.pending:
+                execution.pending.cancel()
 
-        heard = self._heard[execution_id]
+    def _wake(self, execution: _Watched) -> None:
+        execution.pending = asyncio.create_task(self._look(execution))
+
+    async def _look(self, execution: _Watched) -> None:
+        pause = None
         try:
-            first_heard = heard.at
-            lease, left = await self._database.read(partial(_lease_and_left, execution_id))
-            if not just_renewed and heard.at == first_heard:  # the lease may be part gone
-                heard.at -= lease - max(0, left)
-            renewed = heard.at
-            while await self._is_present(heard, lease):
-                now = time.monotonic()
-                if now - heard.at > SILENT_LEASES * lease:
-                    break
-                # Clients beat at a third of the lease, so by half of it they are late.
-                if (early := max(renewed, heard.at) + lease / 2 - now) > 0:
-                    await asyncio.sleep(min(early, _LONGEST_SLEEP))
-                    continue
-                renewed = now
-                with suppress(Unavailable):  # an outage extends every lease
-                    await self._database.write(renew, urgent=True)
-        except ExecutionEnded, Unavailable:
-            pass
+            with suppress(ExecutionEnded, Unavailable):
+                pause = await self._stand_in(execution)
         finally:
-            del self._heard[execution_id]
+            if pause is None:
+                del self.watched[execution.id]
+            else:
+                loop = asyncio.get_running_loop()
+                execution.pending = loop.call_later(pause, self._wake, execution)
 
-    async def _is_present(self, heard: _Heard, lease: float) -> bool:
-        """Looks twice, since a process has no stream for a moment as it forks or replaces one."""
-        if heard.process not in self._streams:
-            await asyncio.sleep(min(lease / 4, _LONGEST_GAP))
-        return heard.process in self._streams
+    async def _stand_in(self, execution: _Watched) -> float | None:
+        """Renews the lease if that is due. Gives the seconds until the next look, if any."""
+
+        def renew(tx: Transaction) -> None:
+            executions.renew(tx, leases.require_open(tx, execution.id))
+
+        if not execution.lease:
+            execution.lease, left = await self._database.read(
+                partial(_lease_and_left, execution.id)
+            )
+            if execution.is_guess:
+                execution.heard_at -= execution.lease - max(0, left)
+        lease, now = execution.lease, time.monotonic()
+        # A process has no stream for a moment as it forks or replaces one, so it gets two looks.
+        was_missing = execution.was_missing
+        execution.was_missing = execution.process not in self._streams
+        if execution.was_missing:
+            return None if was_missing else min(lease / 4, _LONGEST_GAP)
+        if now - execution.heard_at > SILENT_LEASES * lease:
+            return None
+        # Clients beat at a third of the lease, so by half of it they are late.
+        if (early := max(execution.renewed_at, execution.heard_at) + lease / 2 - now) > 0:
+            return min(early, _LONGEST_SLEEP)
+        execution.renewed_at = now
+        with suppress(Unavailable):  # an outage extends every lease
+            await self._database.write(renew, urgent=True)
+        return 0
 
 
 def _lease_and_left(execution_id: str, db: Session) -> tuple[float, float]:

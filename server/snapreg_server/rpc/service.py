@@ -106,51 +106,54 @@ class Service(grpc.GenericRpcHandler):
     async def _exchange(
         self, exchange: Method, requests: AsyncIterator[bytes], context: Context
     ) -> None:
-        authorization = header(context, "authorization")
-        share = Share(self._outbox)
-
-        async def answer(data: bytes) -> bytes | Error:
-            if stop := self._fairness.stop_due():
-                await stop
-            method = exchange
-            try:
-                name, data = unwrap(data)
-                if (known := self._dispatcher.methods.get(name)) is None or known.rule is None:
-                    raise InvalidArgument("method: must name a unary call of this service")
-                method = known
-                self._authorize(authorization, writes=method.writes)
-            except Error as error:
-                return self._dispatcher.turn_away(method, error, context)
-            return await self._dispatcher.call(method, method.rule, data, share, context)
-
-        async def serve_one() -> bool:
-            """A function, so that an idle stream keeps nothing of its last call."""
-            data = await self._next_request(context)
-            return data is not None and await _send(context, _wrapped(await answer(data)))
-
-        try:
-            with self._registry.presence.stream_of(header(context, PROCESS_HEADER)):
-                while await serve_one():
-                    if share.size:
-                        share.release()
-        finally:
-            share.release()
-
-    async def _next_request(self, context: Context) -> bytes | None:
-        """None once the client has finished, or the server is stopping."""
+        """Thousands may be idle at once, so an idle one keeps nothing that it can do without."""
+        authorization, process = header(context, "authorization"), header(context, PROCESS_HEADER)
         task = asyncio.current_task()
-        self._idle_streams.add(task)
+        self._registry.presence.opened(process)
         try:
-            if not self._draining:
-                data = await context.read()
-                return data if isinstance(data, bytes) else None
-        except asyncio.CancelledError:
-            if not self._draining:
-                raise
+            while not self._draining:
+                self._idle_streams.add(task)
+                try:
+                    data = await context.read()
+                except asyncio.CancelledError:
+                    if not self._draining:
+                        raise
+                    break
+                finally:
+                    self._idle_streams.remove(task)
+                if not isinstance(data, bytes):  # the client has finished
+                    return
+                if not await self._reply(exchange, data, authorization, context):
+                    return
+                del data
         finally:
-            self._idle_streams.remove(task)
+            self._registry.presence.closed(process)
         _fail(context, Unavailable("the server is shutting down; open another stream"))
-        return None
+
+    async def _reply(
+        self, method: Method, data: bytes, authorization: str, context: Context
+    ) -> bool:
+        """Answers one call on a stream. False if its client has gone."""
+        if stop := self._fairness.stop_due():
+            await stop
+        try:
+            name, data = unwrap(data)
+            if (known := self._dispatcher.methods.get(name)) is None or known.rule is None:
+                raise InvalidArgument("method: must name a unary call of this service")
+            method = known
+            self._authorize(authorization, writes=method.writes)
+        except Error as error:
+            refusal = self._dispatcher.turn_away(method, error, context)
+            return await _send(context, _wrapped(refusal))
+        share = Share(self._outbox)
+        try:
+            answer = _wrapped(
+                await self._dispatcher.call(method, method.rule, data, share, context)
+            )
+            return await _send(context, answer)
+        finally:
+            if share.size:
+                share.release()
 
 
 def _wrapped(answer: bytes | Error) -> bytes:

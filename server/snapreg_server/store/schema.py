@@ -1,6 +1,10 @@
-"""Creates and upgrades the schema, through Alembic alone."""
+"""Creates and upgrades the schema.
+
+Alembic is imported only for an upgrade, since it would stay in a server's memory: 11 MB.
+"""
 
 import logging
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
@@ -8,18 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, Engine, NullPool, create_engine, inspect
+from sqlalchemy import Connection, Engine, NullPool, create_engine, insert, inspect, select
 from sqlalchemy.exc import DBAPIError
 
-from snapreg_migrations import VERSION_TABLE
 from snapreg_server.errors import SetupError
-from snapreg_server.store import copies
+from snapreg_server.store import copies, tables
 from snapreg_server.store.dialects import Dialect, Sqlite
-from snapreg_server.store.tables import metadata
 
 log = logging.getLogger("snapreg.server")
 
@@ -55,23 +53,26 @@ def _engine(dialect: Dialect, *, writer: bool) -> Engine:
     )
 
 
-def upgrade(dialect: Dialect) -> str:
-    """Brings the database to this version's schema, and returns that schema's revision."""
-    newest = _revisions()[0]
+def upgrade(dialect: Dialect) -> None:
+    """Brings the database to this version's schema."""
     try:
         with locked(dialect) as connection:
             current = revision_of(connection, dialect)
-            if current == newest:
-                return newest
-            if current and isinstance(dialect, Sqlite):
+            if current is None:
+                _create(connection)
+            elif current != tables.REVISION:
                 with _backed_up(dialect, current):
                     migrate(connection)
-            else:
-                migrate(connection)
     except SetupError:
-        if not _reads_as(dialect, newest):  # a full disk refuses even the lock
+        if not _reads_as(dialect, tables.REVISION):  # a full disk refuses even the lock
             raise
-    return newest
+
+
+def _create(connection: Connection) -> None:
+    tables.metadata.create_all(connection)
+    connection.execute(insert(tables.version).values(version_num=tables.REVISION))
+    zeros = dict.fromkeys(tables.status.c.keys(), 0)
+    connection.execute(insert(tables.status).values({**zeros, "epoch": secrets.token_hex(8)}))
 
 
 def require_newest(dialect: Dialect) -> None:
@@ -83,7 +84,7 @@ def require_newest(dialect: Dialect) -> None:
         raise SetupError(f"cannot use {dialect}: {str(error.orig).strip()}") from None
     if current is None:
         raise SetupError(f"{dialect} holds no registry")
-    if current != _revisions()[0]:
+    if current != tables.REVISION:
         raise SetupError(f"{dialect} has the older schema {current}. Upgrade its server first.")
 
 
@@ -91,37 +92,42 @@ def _reads_as(dialect: Dialect, revision: str) -> bool:
     connects: list[Any] = [partial(dialect.connect, writer=False), dialect.connect_for_one_read]
     for connect in connects:
         with suppress(Exception), closing(connect()) as connection:
-            rows = connection.execute(f"SELECT version_num FROM {VERSION_TABLE}").fetchall()
+            rows = connection.execute(f"SELECT version_num FROM {tables.version.name}").fetchall()
             return bool(rows == [(revision,)])
     return False
 
 
 def revision_of(connection: Connection, name: object) -> str | None:
     """None if it has no schema yet. Refuses a database that this version cannot upgrade."""
-    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-    current = context.get_current_revision()
+    found = set(inspect(connection).get_table_names())
+    current = connection.scalar(select(tables.version)) if tables.version.name in found else None
     if current is None:
-        if taken := metadata.tables.keys() & inspect(connection).get_table_names():
+        if taken := found & tables.metadata.tables.keys() - {tables.version.name}:
             raise SetupError(
                 f"{name} is not a snapreg database: it has its own table {min(taken)!r}"
             )
-    elif current not in (known := _revisions()):
+    elif current > tables.REVISION:
         raise SetupError(
             f"{name} has schema {current}, from a newer snapreg than this one "
-            f"(schema {known[0]}). Upgrade snapreg."
+            f"(schema {tables.REVISION}). Upgrade snapreg."
         )
     return current
 
 
 def migrate(connection: Connection) -> None:
     """Runs the revisions that are due, on a `locked` connection."""
-    config = _config()
-    config.attributes["connection"] = connection
-    command.upgrade(config, "head")
+    from alembic import command, config
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", MIGRATIONS)
+    command.upgrade(settings, tables.REVISION)
 
 
 @contextmanager
-def _backed_up(dialect: Sqlite, revision: str) -> Iterator[None]:
+def _backed_up(dialect: Dialect, revision: str) -> Iterator[None]:
+    if not isinstance(dialect, Sqlite):
+        yield
+        return
     backup = Path(f"{dialect}.schema-{revision}.{datetime.now(UTC):%Y%m%dT%H%M%SZ}.bak")
     copies.back_up(dialect, backup)
     try:
@@ -130,14 +136,3 @@ def _backed_up(dialect: Sqlite, revision: str) -> Iterator[None]:
         backup.unlink()  # the upgrade is rolled back, and repeated starts must not fill the disk
         raise
     log.info("the database as it was before this upgrade is in %s", backup)
-
-
-def _revisions() -> list[str]:
-    """Newest first."""
-    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
-
-
-def _config() -> Config:
-    config = Config()
-    config.set_main_option("script_location", MIGRATIONS)
-    return config

@@ -1,4 +1,4 @@
-"""The tables as statements see them. Migrations create them; a test keeps the two alike."""
+"""The tables of a new database. Migrations bring an older one here; a test keeps the two alike."""
 
 from sqlalchemy import (
     BigInteger,
@@ -8,10 +8,16 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    PrimaryKeyConstraint,
+    String,
     Table,
     Text,
     text,
 )
+
+from snapreg_migrations import VERSION_TABLE
+
+REVISION = "0003"  # the newest in migrations/
 
 # As a primary key, SQLite's INTEGER is the row id itself and needs no index.
 Number = BigInteger().with_variant(Integer(), "sqlite")
@@ -26,6 +32,14 @@ IS_FINALIZED = text("state + 0 = 2")
 NOT_FINALIZED = text("state + 0 <> 2")
 IS_CLAIMED = text("state + 0 = 1 AND claim_id IS NOT NULL")
 IS_OPEN = text("ended_at = 0")
+
+# One row, as Alembic keeps it.
+version = Table(
+    VERSION_TABLE,
+    metadata,
+    Column("version_num", String(32)),
+    PrimaryKeyConstraint("version_num", name=f"{VERSION_TABLE}_pkc"),
+)
 
 # One row. Every writer locks it first, so writes happen one after another across all replicas.
 status = Table(

@@ -50,7 +50,7 @@ class Sqlite(Dialect):
                 PRAGMA wal_autocheckpoint = 4000;  -- pages; hot ones are then copied less often
                 PRAGMA journal_size_limit = 33554432;
             """)
-        connection.execute(f"PRAGMA cache_size = -{16384 if writer else 8192}")  # in KiB
+        connection.execute(f"PRAGMA cache_size = -{4096 if writer else 8192}")  # in KiB
         return connection
 
     def connect_for_one_read(self) -> Connection | None:
