@@ -4,7 +4,7 @@ import resource
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
 import psutil
@@ -16,6 +16,7 @@ from snapreg._common import limits
 from snapreg._rpc.statuses import translated
 from snapreg.errors import InvalidArgument, Overloaded
 from snapreg.v1 import registry_pb2 as rpc
+from snapreg.v1.registry_pb2_grpc import RegistryServiceStub
 from snapreg_server import admission
 from snapreg_server.registry import changes, runs
 from snapreg_server.rpc import outbox
@@ -177,6 +178,28 @@ def test_a_caller_that_does_not_read_holds_up_large_answers_only_briefly(
             waiting.result(0.5)
         stuck[0].cancel()
         assert waiting.result(60).snapshot.files
+
+
+def test_callers_that_never_read_are_cut_off_once_they_are_in_the_way(server, calls, monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 2**19)
+    monkeypatch.setattr(outbox, "_SLOW_SECONDS", 0.05)
+    monkeypatch.setattr(outbox, "_STUCK_SECONDS", 0.05)
+    files = [{"path": f"{n:01000}"} for n in range(2000)]
+    (many,) = calls.RegisterSnapshots(snapshots=[{"record": done("h"), "files": files}]).snapshots
+    get = rpc.GetSnapshotRequest(snapshot_id=many.id, include_files=True)
+    wrapped = rpc.ExchangeRequest(method="GetSnapshot", request=get.SerializeToString())
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with ExitStack() as stack:
+        stuck = []
+        for count in range(1, 7):  # the allowance holds two of their answers
+            channel = stack.enter_context(grpc.insecure_channel(server.address, options))
+            stuck.append(RegistryServiceStub(channel).Exchange(iter([wrapped])))
+            eventually(lambda n=count: metric(server, "calls_total", method="GetSnapshot") == n)
+        assert len(calls.stub.GetSnapshot(get, timeout=10).snapshot.files) == 2000
+        eventually(lambda: metric(server, "streams") <= 2)
+        with pytest.raises(grpc.RpcError):
+            next(stuck[0])
+        assert next(stuck[-1]).response  # it was in nobody's way
 
 
 def test_heartbeats_go_on_while_a_long_file_list_is_packed(server, calls, monkeypatch):

@@ -80,7 +80,7 @@ class Service(grpc.GenericRpcHandler):
         _fail(context, self._dispatcher.turn_away(method, error, context))
 
     async def _unary(self, method: Method, data: bytes, context: Context) -> bytes:
-        share = Share(self._outbox)
+        share = Share(self._outbox, context.peer)
         try:
             answer = await self._dispatcher.call(method, method.rule, data, share, context)
         finally:
@@ -99,7 +99,9 @@ class Service(grpc.GenericRpcHandler):
                     break
             return b""
 
-        answer = await self._dispatcher.call(method, stream, data, Share(self._outbox), context)
+        answer = await self._dispatcher.call(
+            method, stream, data, Share(self._outbox, context.peer), context
+        )
         if isinstance(answer, Error):
             _fail(context, answer)
 
@@ -145,7 +147,7 @@ class Service(grpc.GenericRpcHandler):
         except Error as error:
             refusal = self._dispatcher.turn_away(method, error, context)
             return await _send(context, _wrapped(refusal))
-        share = Share(self._outbox)
+        share = Share(self._outbox, context.peer)
         try:
             answer = _wrapped(
                 await self._dispatcher.call(method, method.rule, data, share, context)
