@@ -18,6 +18,8 @@ from tests.support.processes import ServerProcess
 
 SIZES = (10_000, 1_000_000)
 PART_COUNTS = (50, 5000)
+# Made once, since making one loads the system's certificates, which takes longer than any page.
+BROWSER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def varied_snapshots(start, stop):
@@ -35,7 +37,7 @@ def varied_snapshots(start, stop):
 
 def visit(server, path):
     site = re.search(r"http://[\d.:]+", server.banner)[0]
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(site + path).read()
+    BROWSER.open(site + path).read()
 
 
 def works(server, client, size):
