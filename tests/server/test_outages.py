@@ -4,6 +4,7 @@ import asyncio
 import resource
 import secrets
 import subprocess
+import time
 from contextlib import contextmanager
 
 import psutil
@@ -11,11 +12,13 @@ import pytest
 from sqlalchemy import bindparam, select, text
 
 import snapreg
+from snapreg.v1.registry_pb2 import CLAIM_OUTCOME_BUSY, CLAIM_OUTCOME_GRANTED
 from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE
-from snapreg_server.store import runs, tables
+from snapreg_server.store import runs, status, tables
 from snapreg_server.store.database import Database
 from snapreg_server.store.dialects import Postgres, dialect_for
-from snapreg_server.store.session import Clock
+from snapreg_server.store.session import SECOND, Clock
+from snapreg_server.store.transaction import Transaction
 from snapreg_server.testing import Server
 from tests.support import needs
 from tests.support.calls import Calls, done, refused
@@ -211,6 +214,28 @@ def test_a_server_starts_on_a_full_disk_and_serves_reads(tmp_path, stop, room):
             hasty.register(done("refused"))
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (most, most))
         assert patient.register(done("later")) == patient.lookup("later")
+
+
+def test_a_steadily_slow_disk_keeps_a_live_writer_and_not_a_dead_one(database, monkeypatch):
+    def slowly(tx, commit=Transaction.commit):
+        time.sleep(0.15)
+        commit(tx)
+
+    monkeypatch.setattr(Transaction, "commit", slowly)
+    monkeypatch.setattr(status, "_SPARE_UPTIME", 0)
+    with Server(database, clock=Clock(outage=SECOND // 10)) as server:
+        calls = Calls(server.address)
+        with calls.channel:
+            for writer in ("live", "dead"):
+                calls.claim(calls.start(writer, lease=1), writer)
+            calls.start("waiter")
+
+            def taken_over():
+                calls.Heartbeat(execution_id="live")
+                return calls.claim("waiter", "dead").outcome == CLAIM_OUTCOME_GRANTED
+
+            eventually(taken_over)
+            assert calls.claim("waiter", "live").outcome == CLAIM_OUTCOME_BUSY
 
 
 def test_a_disk_error_in_postgres_is_an_outage(postgres_url):

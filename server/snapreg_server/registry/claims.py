@@ -82,7 +82,7 @@ def _stalled_for(writer: Writer, tx: Transaction) -> float:
     """In seconds. Time in an outage does not count, since no report could arrive."""
     if not writer.progress.ByteSize():
         return 0
-    return max(0, tx.status.now - max(writer.progressed_at, tx.status.resumed_at)) / SECOND
+    return max(0, tx.status.time_since(writer.progressed_at)) / SECOND
 
 
 def _require_hope(tx: Transaction, request: rpc.ClaimSnapshotRequest) -> None:

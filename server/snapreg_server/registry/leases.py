@@ -9,8 +9,7 @@ from snapreg_server.store.status import Status
 
 
 def time_left(lease: Lease, status: Status) -> int:
-    """After an outage, every lease runs in full from the outage's end."""
-    return max(lease.renewed_at, status.resumed_at) + lease.lease - status.now
+    return lease.lease - status.time_since(lease.renewed_at)
 
 
 def state_of(lease: Lease, status: Status) -> pb.ExecutionState.ValueType:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, select, update
 
-from snapreg_server.store.clock import Clock, Reading, monotonic
+from snapreg_server.store.clock import SECOND, Clock, Reading, Uptime, monotonic
 from snapreg_server.store.dialects import Now
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import status
+
+_SPARE_UPTIME = 6 * SECOND
 
 _READ = select(status, Now())
 _LOCK = _READ.with_for_update()
@@ -24,15 +26,26 @@ class Status:
     resumed_at: int
     skew: int
     now: int
+    uptime: Uptime
     silence: int = 0  # since a server was last known to be up
     step: int = 0  # of the wall clock, just found
     reading: Reading | None = None
+
+    def time_since(self, moment: int) -> int:
+        """As a lease counts it: afresh after an outage, though not so for ever.
+
+        However many outages there are, a lease ends once the server has taken writes for twice its
+        length and a few commits more. So a job that was live at an outage still gets it in full.
+        """
+        chances = (self.uptime.after(moment) - _SPARE_UPTIME) // 2
+        return max(self.now - max(moment, self.resumed_at), chances)
 
 
 def read(db: Session, *, lock: bool = False) -> Status:
     asked = monotonic()
     (row,) = db.all(_LOCK if lock else _READ)
-    current, clock = Status(*row), db.clock
+    clock = db.clock
+    current = Status(*row, uptime=clock.uptime)  # type: ignore[misc]
     reading = current.reading = Reading(current.now, current.skew, asked, monotonic())
     current.step = clock.step_before(reading)
     if lock and not current.step:  # a step is found again and again, until it is stored

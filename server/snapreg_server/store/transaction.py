@@ -113,6 +113,8 @@ class Transaction(Session):
 
     def commit(self) -> None:
         self.dialect.commit(self.connection)
+        if self.writes:  # an empty commit succeeds even on a full disk
+            self.clock.uptime.count_commit(self.status.resumed_at, self.clock.outage)
 
     def rollback(self) -> None:
         self.dialect.rollback(self.connection)
