@@ -102,13 +102,14 @@ def test_closing_a_client_ends_a_call_whose_stream_was_just_opening(server):
             closing = asyncio.create_task(client.close())
             _, pending = await asyncio.wait([lookup, closing], timeout=10)
             assert not pending
+            assert isinstance(lookup.exception(), snapreg.Misuse)
 
     asyncio.run(main())
 
 
 def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, monkeypatch):
-    def expire_and_cancel(exchange, limit):
-        limit.reschedule(0)
+    def expire_and_cancel(exchange):
+        exchange._call.cancel()
         asyncio.get_running_loop().call_soon(waiting.cancel)
 
     async def main():
@@ -118,7 +119,7 @@ def test_a_task_that_is_cancelled_as_its_time_runs_out_stays_cancelled(server, m
             await asyncio.wait([waiting])
 
     waiting = None
-    monkeypatch.setattr(aio_transport._Exchange, "_check", expire_and_cancel)
+    monkeypatch.setattr(aio_transport._Exchange, "_expire", expire_and_cancel)
     monkeypatch.setattr(server.running.registry, "lookup", lambda request: asyncio.sleep(60))
     asyncio.run(main())
     assert waiting.cancelled()

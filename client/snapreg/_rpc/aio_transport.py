@@ -96,20 +96,19 @@ class _Exchange:
             call = self._call = method(metadata=self._channels.metadata)
             self._sent = len(request)
         self.in_use = True
-        # It interrupts the task: cancelling the call would not wake a write that waits to connect.
-        limit = asyncio.timeout(None)
-        self._timer = asyncio.get_running_loop().call_later(step.timeout, self._check, limit)
+        self._timer = asyncio.get_running_loop().call_later(step.timeout, self._expire)
+        cancellations = _cancellations()
         try:
-            async with limit:
-                if is_new:
-                    await _started_or_ended(call)
-                # A write fails only if the stream has ended, and the read then says why.
-                with suppress(asyncio.InvalidStateError, grpc.RpcError):
-                    await call.write(request)
-                answer = await call.read()
+            if is_new:
+                await _started_or_ended(call)
+            # A write fails only if the stream has ended, and the read then says why.
+            with suppress(asyncio.InvalidStateError, grpc.RpcError):
+                await call.write(request)
+            answer = await call.read()
         except BaseException as error:
             call.cancel()
-            if isinstance(error, TimeoutError):
+            # gRPC reports a cancelled stream as if this task had been cancelled.
+            if isinstance(error, asyncio.CancelledError) and _cancellations() == cancellations:
                 raise Unreachable(exchange.TOO_LATE) from None
             if isinstance(error, grpc.RpcError):
                 raise translated(error) from None
@@ -121,9 +120,15 @@ class _Exchange:
             raise Unreachable("the stream ended")
         return exchange.unwrapped(step, answer)
 
-    def _check(self, limit: asyncio.Timeout) -> None:
-        now = asyncio.get_running_loop().time()
-        limit.reschedule(now + exchange.grace(now - self._timer.when()))
+    def _expire(self) -> None:
+        loop = asyncio.get_running_loop()
+        grace = exchange.grace(loop.time() - self._timer.when())
+        self._timer = loop.call_later(grace, self._call.cancel)
+
+
+def _cancellations() -> int:
+    task = asyncio.current_task()
+    return task.cancelling() if task else 0
 
 
 async def _started_or_ended(call: Any) -> None:
