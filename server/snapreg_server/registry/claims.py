@@ -37,14 +37,16 @@ def decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, *, waited: bool =
 
 
 def _decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, waited: bool) -> Decision:
-    claimant = leases.require_open(tx, request.execution_id)
-    key = (request.graph_hash, request.volume)
-    is_first = not snapshots.has_unfinalized(tx, request.graph_hash)
+    execution_id, key = request.execution_id, (request.graph_hash, request.volume)
+    found = snapshots.standing(tx, execution_id, *key, _given_up(execution_id, request.claim_id))
+    if found is None or found.claimant.ended_at:
+        raise leases.ended(execution_id)
+    claimant, is_first = found.claimant, not found.has_unfinalized
     held = None if is_first else snapshots.claim_of_key(tx, *key)
     if held and (held.snapshot.writer.execution_id, held.id) == (claimant.id, request.claim_id):
         return Decision(rpc.CLAIM_OUTCOME_GRANTED, held.snapshot)
 
-    if snapshot := snapshots.finalized(tx, *key):
+    if snapshot := found.finalized:
         reuse(tx, snapshot, claimant)
         _count_hit(tx, snapshot, claimant.run_id, request.reuse_only, 1)
         parts.note(tx, request.labels, request.volume, done=True)
@@ -63,7 +65,7 @@ def _decide(tx: Transaction, request: rpc.ClaimSnapshotRequest, waited: bool) ->
             lapse = f"its progress stopped for {request.stall_seconds:g} s"
         if left > 0:
             return Decision(rpc.CLAIM_OUTCOME_BUSY, held.snapshot, left)
-    if history.answer_to(tx, _given_up(claimant.id, request.claim_id)):
+    if found.is_marked:
         raise WrongState(f"claim {request.claim_id!r} was given up; claim again with a new id")
     if leases.time_left(claimant, tx.status) <= 0:
         if waited:  # it may have frozen meanwhile, and would hold the key for nothing

@@ -27,5 +27,9 @@ def describe(lease: Lease, status: Status) -> pb.Execution:
 def require_open(db: Session, execution_id: str) -> Lease:
     lease = executions.get(db, execution_id)
     if lease is None or lease.ended_at:
-        raise ExecutionEnded(f"execution {execution_id!r} has ended or is unknown; start another")
+        raise ended(execution_id)
     return lease
+
+
+def ended(execution_id: str) -> ExecutionEnded:
+    return ExecutionEnded(f"execution {execution_id!r} has ended or is unknown; start another")

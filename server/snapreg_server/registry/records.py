@@ -109,7 +109,9 @@ def _stored(tx: Transaction, given: list[Snapshot]) -> dict[str, Snapshot]:
 def finalize(
     tx: Transaction, request: rpc.FinalizeSnapshotRequest, lists: Lists
 ) -> rpc.FinalizeSnapshotResponse:
-    stored = states.require(tx, request.snapshot_id)
+    stored, winner = snapshots.get_with_winner(tx, request.snapshot_id)
+    if stored is None:
+        raise states.unknown(request.snapshot_id)
     is_claim = stored.HasField("writer")
     if stored.state != WRITING and not stored.finalized_at and is_claim:
         raise LeaseLost(
@@ -120,7 +122,6 @@ def finalize(
 
     snapshot, listed = _completed(stored, request), lists.get(0)
     _measure(snapshot, listed)
-    winner = snapshots.finalized(tx, snapshot.record.graph_hash, snapshot.volume)
     if stored.state == WRITING:
         sources = snapshots.get_many(tx, list(snapshot.inputs))
         for source in sources:

@@ -20,8 +20,12 @@ _TAKES_SPACE = (FINALIZED, DUPLICATE, INVALID)
 def require(db: Session, snapshot_id: str) -> pb.Snapshot:
     snapshot = snapshots.get(db, snapshot_id)
     if snapshot is None:
-        raise NotFound(f"no snapshot has the id {snapshot_id!r}")
+        raise unknown(snapshot_id)
     return snapshot
+
+
+def unknown(snapshot_id: str) -> NotFound:
+    return NotFound(f"no snapshot has the id {snapshot_id!r}")
 
 
 def move(

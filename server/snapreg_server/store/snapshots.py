@@ -18,13 +18,16 @@ from snapreg.v1.registry_pb2 import ListSnapshotsResponse
 from snapreg.v1.resources_pb2 import File, Snapshot
 from snapreg_server.store import search
 from snapreg_server.store.dialects import Row, among
+from snapreg_server.store.executions import Lease
 from snapreg_server.store.session import Session
 from snapreg_server.store.tables import (
     IS_CLAIMED,
     IS_FINALIZED,
     NOT_FINALIZED,
     Number,
+    answers,
     events,
+    executions,
     file_lists,
     snapshots,
 )
@@ -72,7 +75,21 @@ _UNFINALIZED = (
     .order_by(_c.created_at.desc())
     .limit(100)
 )
-_ANY_UNFINALIZED = select(_c.created_at).where(NOT_FINALIZED, _OF_HASH).limit(1)
+
+# These two ask several things at once, since on PostgreSQL each read is a round trip.
+_STANDING = select(
+    executions,
+    _FINALIZED.scalar_subquery(),
+    select(_c.created_at).where(NOT_FINALIZED, _OF_HASH).limit(1).scalar_subquery(),
+    select(answers.c.at).where(answers.c.request_id == bindparam("mark")).scalar_subquery(),
+).where(executions.c.id == bindparam("execution_id"))
+_this = snapshots.alias("this").c
+_WITH_WINNER = select(
+    _this.body,
+    select(_c.body)
+    .where(IS_FINALIZED, _c.graph_hash == _this.graph_hash, _c.volume == _this.volume)
+    .scalar_subquery(),
+).where(_this.id == bindparam("id"))
 
 _CLAIMS = select(_c.claim_id, _c.body).where(IS_CLAIMED)
 _CLAIM_OF_KEY = _CLAIMS.where(_OF_HASH, _ON_VOLUME)
@@ -92,6 +109,15 @@ def new_ids() -> Iterator[str]:
 class Claim(NamedTuple):
     id: str
     snapshot: Snapshot
+
+
+class Standing(NamedTuple):
+    """What a claim is first decided by."""
+
+    claimant: Lease
+    finalized: Snapshot | None
+    has_unfinalized: bool  # on any volume, since the index has none
+    is_marked: bool  # among the stored answers
 
 
 class FileList(NamedTuple):
@@ -203,6 +229,12 @@ def get(db: Session, snapshot_id: str) -> Snapshot | None:
     return unpack(row[0])[0] if row else None
 
 
+def get_with_winner(db: Session, snapshot_id: str) -> tuple[Snapshot | None, Snapshot | None]:
+    """A snapshot, and the finalized one of its key."""
+    body, winner = db.one(_WITH_WINNER, id=snapshot_id) or (None, None)
+    return body and unpack(body)[0], winner and unpack(winner)[0]
+
+
 def get_many(db: Session, ids: Sequence[str]) -> Sequence[Snapshot]:
     return _unpack_rows(db.all(_BY_IDS, ids=db.dialect.values(ids))) if ids else []
 
@@ -263,9 +295,15 @@ def attempts_since(db: Session, graph_hash: str, volume: str, since: int) -> Seq
     return _unpack_rows(db.page(_UNFINALIZED, graph_hash=graph_hash, volume=volume, since=since)[0])
 
 
-def has_unfinalized(db: Session, graph_hash: str) -> bool:
-    """On any volume, since the index has none."""
-    return bool(db.one(_ANY_UNFINALIZED, graph_hash=graph_hash))
+def standing(
+    db: Session, execution_id: str, graph_hash: str, volume: str, mark: str
+) -> Standing | None:
+    """None if the execution is unknown."""
+    key = {"graph_hash": graph_hash, "volume": volume}
+    if not (row := db.one(_STANDING, execution_id=execution_id, mark=mark, **key)):
+        return None
+    *lease, body, unfinalized, marked = row
+    return Standing(Lease(*lease), body and unpack(body)[0], bool(unfinalized), bool(marked))
 
 
 def claim_of_key(db: Session, graph_hash: str, volume: str) -> Claim | None:
