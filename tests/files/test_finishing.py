@@ -10,7 +10,7 @@ import pytest
 
 import snapreg
 import snapreg.aio
-from snapreg._datasets import recorded
+from snapreg._datasets import building, recorded
 from snapreg._storage import sealing
 from snapreg._storage.roots import open_root
 from tests.support import needs
@@ -138,7 +138,7 @@ def test_an_upload_is_no_input_of_the_next_part(
         return {"number": number}
 
     # A file as new as the build itself would pass for a temporary one.
-    monkeypatch.setattr(recorded, "shared_memo", lambda root: time.sleep(0.05))
+    monkeypatch.setattr(building, "has_links", lambda top: time.sleep(0.05))
     before_first_seal(lambda: time.sleep(0.2))
     root = f"{s3_bucket}/overlap"
     rows = snapreg.rows(slow, range(2), root, registry=registry)
