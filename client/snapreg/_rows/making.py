@@ -41,7 +41,7 @@ def rows[T](
     """Gets the rows that `function` yields for each input, in order.
 
     They are stored in parts, each keyed by the function and by its own inputs. So jobs divide the
-    work, a killed job loses one part, and a changed input rebuilds only its part.
+    work, finished parts survive a kill, and a changed input rebuilds only its part.
 
     Args:
         function: Takes one input. It yields dicts of numbers, text, bytes, lists, dicts, NumPy
