@@ -4,6 +4,7 @@ import pytest
 
 import snapreg
 from snapreg._common import misses
+from snapreg._keys.digests import digest_json
 from snapreg.v1.resources_pb2 import Snapshot
 from tests.support.calls import record
 
@@ -92,3 +93,29 @@ def test_what_only_follows_from_an_edit_is_not_blamed():
 def test_files_are_not_blamed_for_becoming_too_many_to_name():
     named = {f"file {n}": "1" for n in range(100)} | {"input_files": "1"}
     assert reason(named, {"input_files": "2"}) == "The input files changed."
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "sentence"),
+    [
+        ("a1", "a1 b1", 'The file "b" was added.'),
+        ("", "b1", 'The file "b" was added.'),
+        ("a1 b1 c1", "a1", 'The file "b" and the file "c" were removed.'),
+        (
+            "a1 b1",
+            "a2 c1",
+            'The file "a" changed; the file "c" was added; the file "b" was removed.',
+        ),
+    ],
+)
+def test_a_file_is_said_to_be_added_or_removed(old, new, sentence):
+    def key(files):
+        named = {f"file {name}": digest for name, digest in files.split()}
+        return named | {"input_files": digest_json([*named.items()])}
+
+    assert reason(key(old), key(new)) == sentence
+
+
+def test_a_file_that_the_build_read_is_not_called_added():
+    old = {"file a": "1", "input_files": "1"}
+    assert reason(old, old | {"reads": "1", "file b": "2"}) == 'The file "b" changed.'

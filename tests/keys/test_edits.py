@@ -77,13 +77,13 @@ BLAMED = {
         "a file that linecache has loaded",
     ],
     'file "./data/a.txt"': ["a file under the working directory, in another checkout"],
-    'file "data/b.txt"': ["a new file in a directory"],
     'file "a.txt"': ["a match that native code reads"],
     'matches of "*.csv"': ["a new match of a pattern"],
     'presence of "data/a.txt"': ["a file whose presence is tested"],
     'size of "data/a.txt"': ["a file whose size is taken"],
 }
 REASONS = {name: f"The {what} changed." for what, names in BLAMED.items() for name in names}
+REASONS["a new file in a directory"] = 'The file "data/b.txt" was added.'
 # Each edit is tried in a sweep, whose parameter sets share a name. A few get a wide one.
 SETS = int(os.environ.get("SNAPREG_TEST_SETS", "2"))
 WIDE = {"a helper", "an argument", "a file given as a path", "a file whose name is computed"}

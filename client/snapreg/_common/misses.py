@@ -1,5 +1,6 @@
 """Why a job built a snapshot instead of reusing an earlier one of the same name."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -25,23 +26,18 @@ _WORDS = {
     "Python": "the release of Python",
 }
 # The other ingredients of a key are named by a kind, a space, and what is of that kind.
-_KINDS = (
-    *("function", "class", "module", "library", "argument", "default", "global", "variable"),
-    *("attribute", "import", "environment", "file", "listing", "pattern", "seed"),
-    *("path", "size", "code", "subclasses"),
-)
-_KIND_WORDS = {
+_KINDS = {
+    **{kind: kind for kind in ("function", "class", "module", "import", "code", "file")},
+    **{kind: kind for kind in ("argument", "default", "global", "variable", "attribute")},
+    **{kind: f"{kind} of" for kind in ("listing", "size", "seed", "subclasses")},
     "environment": "environment variable",
     "library": "version of the library",
-    "listing": "listing of",
     "pattern": "matches of",
     "path": "presence of",
-    "size": "size of",
-    "seed": "seed of",
-    "subclasses": "subclasses of",
 }
 _READ_KINDS = ("file", "listing", "pattern", "path", "size", "environment", "code")
 _SUMS = ("input_files", "reads", "parts")  # each is a digest of many others
+_NO_FILES = hashlib.sha256(b"[]").hexdigest()  # the "input_files" of a key that has none
 _MOST_WORDS = 6
 _FATES = {
     pb.SNAPSHOT_STATE_WRITING: "has not finished",
@@ -80,8 +76,8 @@ def previous(snapshot: pb.Snapshot, of_its_name: Iterable[pb.Snapshot]) -> pb.Sn
     def rank(other: pb.Snapshot) -> tuple[float, ...]:
         same_hash = other.record.graph_hash == snapshot.record.graph_hash
         same_key = same_hash and other.volume == snapshot.volume
-        # After an edit, a job of a sweep is one step from its own last run, and one step from a job
-        # that already ran with the edit. The step that is news is the one to the newer value.
+        # After an edit in a sweep, a job differs from its own last run by the edit, and from
+        # another job's new run by a parameter. Blame the one whose present value is the newer.
         names = differ[other.created_at]
         news = min(map(first_seen, names), default=0) if other.ingredients else 0
         return other.record.finalized, same_key, same_hash, news, -len(names), other.created_at
@@ -100,7 +96,7 @@ def differences(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
     return [*(name for name in _WORDS if name in names), *sorted(names - _WORDS.keys())]
 
 
-def causes(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
+def _causes(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> list[str]:
     """The differences, less those that only follow from others."""
     names = differences(snapshot, earlier)
     both = snapshot.ingredients.keys() & earlier.ingredients.keys()
@@ -140,13 +136,39 @@ def explain(snapshot: pb.Snapshot, earlier: pb.Snapshot) -> str:
         if fate := _FATES.get(earlier.state):
             return f"Nothing changed, but the earlier snapshot {fate}{_because(earlier)}."
         return "Nothing changed: both snapshots have the same key."
-    words = [_words(name) for name in causes(snapshot, earlier)]
+    names = _causes(snapshot, earlier)
+    if not names:
+        return "The graph hash changed, and no recorded ingredient says why."
+    added, removed = _files_only_in(snapshot, earlier), _files_only_in(earlier, snapshot)
+    clauses = []
+    for verbs, chosen in [
+        (
+            ("changed", "changed"),
+            [name for name in names if name not in added and name not in removed],
+        ),
+        (("was added", "were added"), [name for name in names if name in added]),
+        (("was removed", "were removed"), [name for name in names if name in removed]),
+    ]:
+        if chosen:
+            clauses.append(f"{_listed(chosen)} {verbs[len(chosen) > 1]}")
+    sentence = "; ".join(clauses)
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _files_only_in(snapshot: pb.Snapshot, other: pb.Snapshot) -> set[str]:
+    """Empty unless both name all their input files. Of a build's reads, only some are named."""
+    mine, theirs = snapshot.ingredients, other.ingredients
+    is_comparable = _names_files(other) or theirs.get("input_files") == _NO_FILES
+    if not is_comparable or "reads" in mine or "reads" in theirs:
+        return set()
+    return {name for name in mine.keys() - theirs.keys() if _kind(name) == "file"}
+
+
+def _listed(names: list[str]) -> str:
+    words = [_words(name) for name in names]
     if len(words) > _MOST_WORDS:
         words[_MOST_WORDS - 1 :] = [f"{len(words) - _MOST_WORDS + 1} more"]
-    if not words:
-        return "The graph hash changed, and no recorded ingredient says why."
-    listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-    return f"{listed[0].upper()}{listed[1:]} changed."
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def _because(snapshot: pb.Snapshot) -> str:
@@ -158,5 +180,5 @@ def _because(snapshot: pb.Snapshot) -> str:
 def _words(ingredient: str) -> str:
     kind, _, name = ingredient.partition(" ")
     if kind in _KINDS and name:
-        return f'the {_KIND_WORDS.get(kind, kind)} "{name}"'
+        return f'the {_KINDS[kind]} "{name}"'
     return _WORDS.get(ingredient, f'"{ingredient}"')
