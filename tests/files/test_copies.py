@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
+from snapreg._datasets import contents
 from snapreg.files.importing import import_paths
 from snapreg.files.verification import verify
 from snapreg_server.testing import Server
@@ -36,10 +37,34 @@ def test_verifying_a_copy_costs_the_original_nothing(jobs, operator, original):
     assert {key: jobs.read(key, original) for key in "abc"} == words
 
 
+def test_collecting_a_copy_leaves_the_originals_entries_standing(jobs, operator, original):
+    source = jobs.get("a", original)
+    made = jobs.get("b", original, lambda into: os.symlink(f"{source}/part", f"{into}/part"))
+    assert made.snapshot.inputs == [source.snapshot.id]
+    copy = copy_of(original)
+    assert kinds(gc(operator, copy, max_size=0)) == ["deleted", "deleted"]
+    assert not list(copy.glob("*/data"))
+    assert [operator.lookup(key).uri for key in "ab"] == [source, made]
+    assert kinds(verify(operator, copy)) == ["left", "left"]
+    jobs.get("a", copy)
+    assert kinds(gc(operator, original)) == ["kept", "kept"]
+
+
+def test_a_root_collected_by_another_path_is_no_copy(jobs, operator, original):
+    made = jobs.get("a", original)
+    (link := original.with_name("link")).symlink_to(original)
+    assert kinds(gc(operator, link, max_size=0)) == ["deleted"]
+    assert operator.get_snapshot(made.snapshot.id).snapshot.state == snapreg.DELETED
+
+
 @pytest.mark.parametrize("next_to_look", ["gc", "job", "import"])
-def test_collecting_a_copy_costs_the_original_nothing(jobs, operator, original, next_to_look):
+def test_collecting_a_copy_on_another_host_costs_the_original_nothing(
+    jobs, operator, original, next_to_look
+):
     word = jobs.read("a", original)
-    assert kinds(gc(operator, copy_of(original), max_size=0)) == ["deleted"]
+    copy, away = copy_of(original), original.rename(original.with_name("away"))
+    assert kinds(gc(operator, copy, max_size=0)) == ["deleted"]
+    away.rename(original)
     if next_to_look == "gc":
         assert kinds(gc(operator, original)) == ["recovered"]
     elif next_to_look == "import":
@@ -157,6 +182,21 @@ def test_a_second_registry_spares_what_the_first_ones_jobs_use(jobs, original):
             assert Path(directory, "part").exists()
             assert finding.outcome == "spared" and "'training'" in finding.detail
         assert kinds(gc(second.client(), original, max_size=0)) == ["deleted"]
+
+
+def test_a_second_registry_spares_a_job_that_starts_as_it_deletes(jobs, original, monkeypatch):
+    word, given, sort = jobs.read("a", original), [], contents.sort
+
+    def start_a_job(*arguments):
+        given.append(jobs.server.client().materialize("a", original, jobs.build))
+        return sort(*arguments)
+
+    with Server() as second:
+        import_paths(second.client(), original)
+        monkeypatch.setattr(contents, "sort", start_a_job)
+        assert kinds(gc(second.client(), original, max_size=0)) == ["spared"]
+        assert second.client().lookup("a")
+    assert Path(given[0], "part").read_text() == word
 
 
 def test_a_job_keeps_what_a_lost_registry_imports_again(tmp_path, original, monkeypatch):

@@ -56,13 +56,23 @@ def each[T, R](
     return results
 
 
-def each_if_slow[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """For work that a cache may answer, where threads would only fight for the interpreter."""
+def each_if_slow[T, R](
+    function: Callable[[T], R],
+    items: Sequence[T],
+    threads: int = 16,
+    progress: Callable[[int], None] | None = None,
+) -> list[R]:
+    """For work that a cache may answer, where threads would only fight for the interpreter.
+
+    It times the first item of each block, and gives the rest to threads only if that was slow.
+    """
     results = []
     for start in range(0, len(items), _BLOCK):
         started = time.perf_counter()
         results.append(function(items[start]))
         rest = items[start + 1 : start + _BLOCK]
         is_quick = time.perf_counter() - started < _QUICK_SECONDS
-        results += map(function, rest) if is_quick else each(function, rest)
+        results += map(function, rest) if is_quick else each(function, rest, threads)
+        if progress:
+            progress(len(results))
     return results

@@ -5,19 +5,20 @@ from contextlib import suppress
 from functools import partial
 
 from snapreg._datasets import batches, inspection, layout, retirement, volumes
-from snapreg._datasets.findings import Finding, in_parallel
+from snapreg._datasets.catalog import Catalog
+from snapreg._datasets.findings import Finding, failure, in_parallel
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
 from snapreg.errors import Damaged, Error, InvalidArgument, LeaseLost, WrongState
 from snapreg.v1 import resources_pb2 as pb
 from snapreg.v1.registry_pb2 import FinalizeSnapshotRequest
 
-Entries = dict[str, pb.Snapshot]  # by directory
+_Entries = dict[str, pb.Snapshot]  # by directory
 
 
-def entries(registry: RegistryClient, names: Iterable[str]) -> Entries:
+def entries(registry: RegistryClient, names: Iterable[str]) -> _Entries:
     """The newest entry of each directory, from the newest of these volumes that has one."""
-    found: Entries = {}
+    found: _Entries = {}
     for volume in reversed(list(names)):
         for stored in registry.list_snapshots(volume=volume):
             if layout.is_ours(stored) if stored.finalized_at else stored.HasField("writer"):
@@ -40,12 +41,19 @@ def adopt(
     """Registers directories under the last of `names`, which are the root's volumes."""
     directories = only or list(filter(layout.DIRECTORY.fullmatch, root.children()))
     volume, known = names[-1], entries(registry, names)
-    examined = in_parallel("reading", partial(_examine, registry, root, volume, known), directories)
+    catalog = Catalog(
+        registry, sum(d not in known or known[d].volume != volume for d in directories)
+    )
+    examine = partial(_examine, registry, root, volume, known, catalog)
+    examined = in_parallel("reading", examine, directories, cacheable=True)
     findings = [item for item in examined if isinstance(item, Finding)]
     whole = _winners_first([item for item in examined if isinstance(item, pb.Snapshot)])
 
-    # Each directory's id here, by every id under which an input may be named.
-    ids = {_own_id(d): stored.id for d, stored in known.items() if stored.volume == volume}
+    # A directory has another id on each volume. This maps all of them to its id on this one, so
+    # that `inputs` can be rewritten.
+    ids = {
+        d.rpartition("-")[2]: stored.id for d, stored in known.items() if stored.volume == volume
+    }
     new = []
     for snapshot in whole:
         before = known.get(layout.directory_of(snapshot))
@@ -62,12 +70,13 @@ def adopt(
     return findings + batches.register(registry, new)
 
 
-def _own_id(directory: str) -> str:
-    return directory.rpartition("-")[2]
-
-
 def _examine(
-    registry: RegistryClient, root: Root, volume: str, known: Entries, directory: str
+    registry: RegistryClient,
+    root: Root,
+    volume: str,
+    known: _Entries,
+    catalog: Catalog,
+    directory: str,
 ) -> pb.Snapshot | Finding:
     """The snapshot to register, if there is one."""
     uri, stored = f"{root.uri}/{directory}/{layout.DATA}", known.get(directory)
@@ -85,7 +94,10 @@ def _examine(
             size = sum(size for size, _ in root.listing(directory).values())
             return Finding("unfinished", uri, "not marked complete, so not imported", size)
         snapshot = layout.description(root, directory)
-        if any(map(retirement.is_retired, retirement.in_every_copy(registry, snapshot))):
+        of_its_hash = catalog.with_hash(snapshot.record.graph_hash)
+        if any(
+            other.path == snapshot.path and retirement.is_retired(other) for other in of_its_hash
+        ):
             return Finding("left", uri, "it was invalidated in another copy of this root")
         if snapshot.volume != volume:
             for file in snapshot.files:
@@ -97,9 +109,7 @@ def _examine(
     except (Damaged, ValueError) as error:  # ValueError: a name that no file or URI can have
         return Finding("damaged", uri, str(error))
     except (OSError, Error) as error:
-        if isinstance(error, Error) and error.code != Error.code:
-            raise  # the registry's, and so no fault of this directory
-        return Finding("failed", uri, str(error))
+        return failure(uri, error)
     snapshot.record.finalized = True
     return snapshot
 
@@ -118,7 +128,7 @@ def _reconcile(registry: RegistryClient, root: Root, stored: pb.Snapshot, uri: s
 
 
 def _winners_first(snapshots: list[pb.Snapshot]) -> list[pb.Snapshot]:
-    """The newest of each key must come before its rivals. Otherwise they keep their old order."""
+    """The first of a key to be registered wins it, so each key's newest goes first."""
     oldest_first = sorted(snapshots, key=lambda snapshot: snapshot.created_at)
     newest = {snapshot.record.graph_hash: snapshot.id for snapshot in oldest_first}
     return sorted(oldest_first, key=lambda s: s.id != newest[s.record.graph_hash])

@@ -2,7 +2,16 @@
 
 from contextlib import suppress
 
-from snapreg._datasets import contents, inspection, layout, planning, retirement, views, volumes
+from snapreg._datasets import (
+    contents,
+    inspection,
+    layout,
+    moves,
+    planning,
+    retirement,
+    views,
+    volumes,
+)
 from snapreg._datasets.findings import Finding, in_parallel
 from snapreg._datasets.planning import Plan
 from snapreg._datasets.presence import OtherRegistries
@@ -24,8 +33,7 @@ def collect(registry: RegistryClient, plan: Plan) -> list[Finding]:
         for index, finding in zip(ready, done, strict=True):
             findings[index] = finding
         waiting = sorted(set(waiting) - set(ready))
-    with suppress(OSError):
-        collector.others.tidy()
+    collector.finish()
     return findings
 
 
@@ -36,7 +44,14 @@ class _Collector:
         self._snapshots = plan.snapshots
         self._evicted = plan.evicted
         self._volumes = volumes.history(plan.root)
-        self.others = OtherRegistries(registry, plan.root)
+        self._others = OtherRegistries(registry, plan.root)
+        self._to_restore: list[tuple[pb.Snapshot, pb.Snapshot]] = []  # see _restore_original
+
+    def finish(self) -> None:
+        for snapshot, deleted in reversed(self._to_restore):  # inputs first
+            self._restore_original(snapshot, deleted)
+        with suppress(OSError):
+            self._others.tidy()
 
     def carry_out(self, finding: Finding) -> Finding:
         entry = self._snapshots[finding.snapshot_id]
@@ -66,24 +81,25 @@ class _Collector:
         if layout.RETIRED in names and not retirement.is_retired(snapshot):
             retirement.invalidate(registry, entry.id, planned.detail, root)
         is_sound = layout.COMPLETE in names and not retirement.is_retired(snapshot)
-        if is_sound and entry.recoverable and inspection.inspect(root, snapshot).intact:
+        if is_sound and snapshot.recoverable and inspection.inspect(root, snapshot).intact:
             if entry.id not in self._evicted:
                 return planned.but("spared", "it has become whole since the plan was made")
-            if entry.state == pb.SNAPSHOT_STATE_DELETED:
+            if snapshot.state == pb.SNAPSHOT_STATE_DELETED:
                 # Deleting it again would not stop a job that is about to recover it.
-                entry = self._recover(entry)
-        found = contents.sort(root, snapshot)  # what cannot be read is not retired
+                entry = self._recover(snapshot)
+        found = contents.sort(root, snapshot)  # if this fails, the entry stays as it is
         # First, so that neither a job nor an import takes up what is about to go. It also shows
         # whether the store allows deleting at all.
         root.unlink(f"{directory}/{layout.COMPLETE}")
         try:
-            registry._change_state(
+            deleted = registry._change_state(
                 "DeleteSnapshot",
                 snapshot_id=entry.id,
                 reason=entry.reason or planned.detail,
                 if_unused_since=entry.used_at,
                 recoverable=True,
             )
+            self._check_unused(entry)  # again, since a job may have started during that commit
             data = {name for name in found.ours if "/" in name}
             root.prune(directory, data)
             root.prune(directory, found.ours.keys() - data - {layout.COMPLETE})
@@ -91,12 +107,29 @@ class _Collector:
             if is_sound:
                 self._undo(snapshot)
             raise
+        if is_sound and snapshot.state == pb.SNAPSHOT_STATE_FINALIZED:
+            if snapshot.inputs:  # while it stands, they cannot be deleted
+                self._to_restore.append((snapshot, deleted))
+            else:
+                self._restore_original(snapshot, deleted)
         note = f"; {found.stray_note}" if found.strays else ""
         return planned.but("deleted", planned.detail + note, found.size)
 
+    def _restore_original(self, snapshot: pb.Snapshot, deleted: pb.Snapshot) -> None:
+        """A copy of a root shares its entries with the original, whose files are still there.
+
+        The entry was deleted all the same, since only that keeps jobs from the files that go.
+        """
+        if moves.is_intact_elsewhere(self._root, snapshot):
+            with suppress(InUse):
+                self._recover(deleted)
+
     def _check_unused(self, entry: pb.Snapshot) -> None:
-        """By jobs whose pins the registry does not check when it deletes this entry."""
-        if user := self.others.user():
+        """Looks for the jobs that `DeleteSnapshot` cannot see.
+
+        They use another registry, or pinned the directory under an earlier volume of this root.
+        """
+        if user := self._others.user():
             raise InUse(user)
         if self._volumes[1:] and layout.directory_of(entry) in planning.pinned_directories(
             self._registry, self._volumes
@@ -125,7 +158,7 @@ class _Collector:
             raise InUse(str(error)) from None
 
     def _drop_old_views(self, entry: pb.Snapshot) -> None:
-        """A job that comes now is given the newest view or a later one."""
+        """Safe while nothing pins it: a job that starts later gets the newest view."""
         directory = layout.directory_of(entry)
         if not (old := views.superseded(self._root.children(directory))):
             return

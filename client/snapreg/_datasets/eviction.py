@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from datetime import timedelta
+from functools import cache
 
 from snapreg._common import display
+from snapreg._datasets.catalog import Catalog
 from snapreg._datasets.findings import Finding
 from snapreg._rpc.client import RegistryClient
 from snapreg.v1 import resources_pb2 as pb
@@ -21,12 +23,13 @@ def apply(
 ) -> list[Finding]:
     """Turns healthy findings into "delete" as the limits demand, least recently used first."""
     outcomes = {finding.snapshot_id: finding for finding in findings if finding.snapshot_id}
+    catalog = cache(lambda: Catalog(registry, len(outcomes)))  # most plans delete nothing
 
     def needed_by(snapshot_id: str) -> str | None:
-        """What stays and was made from it, in this root or another."""
+        """Names a snapshot that stays and was made from this one, in any root."""
         seen, pending = {snapshot_id}, [snapshot_id]
         while pending:
-            for made in registry.list_snapshots(made_from=pending.pop()):
+            for made in catalog().made_from(pending.pop()):
                 if made.id in outcomes:
                     if outcomes[made.id].outcome in (*HEALTHY, "spared"):
                         return f"snapshot {made.id}"
@@ -65,7 +68,10 @@ def apply(
 
 
 def _last_uses(snapshots: dict[str, pb.Snapshot]) -> dict[str, tuple[int, int, int]]:
-    """An order in which each comes after all that was made from it, whose use is its use too."""
+    """A sort key for each id: its last use, its depth below that use, and its creation.
+
+    Using a snapshot counts as using its inputs, so an input sorts after all that was made from it.
+    """
     order = {s.id: (s.used_at, 0, s.created_at) for s in snapshots.values()}
     users: defaultdict[str, int] = defaultdict(int)
     for snapshot in snapshots.values():

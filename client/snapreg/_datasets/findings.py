@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from snapreg._common.parallel import each
+from snapreg._common.parallel import each, each_if_slow
 from snapreg._datasets.progress import Display
+from snapreg.errors import Error
 from snapreg.v1.resources_pb2 import Progress, Snapshot
 
 _THREADS = 8
@@ -39,8 +40,20 @@ class Finding:
         )
 
 
-def in_parallel[T, R](title: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map`, on threads and with progress. An error or Ctrl-C drops what has not started."""
+def failure(uri: str, error: OSError | Error) -> Finding:
+    """Raises the error again if it is the registry's, and so no fault of this directory."""
+    if isinstance(error, Error) and error.code != Error.code:
+        raise error
+    return Finding("failed", uri, str(error))
+
+
+def in_parallel[T, R](
+    title: str, function: Callable[[T], R], items: Sequence[T], *, cacheable: bool = False
+) -> list[R]:
+    """`map`, on threads and with progress. An error or Ctrl-C drops what has not started.
+
+    Work that is `cacheable` only looks at files, and gets threads only while that is slow.
+    """
     show_from = time.monotonic() + _QUIET_SECONDS
 
     def show(done: int) -> None:
@@ -48,4 +61,4 @@ def in_parallel[T, R](title: str, function: Callable[[T], R], items: Sequence[T]
             display.show(title, Progress(elements=done, total_elements=len(items)))
 
     with closing(Display()) as display:
-        return each(function, items, _THREADS, show)
+        return (each_if_slow if cacheable else each)(function, items, _THREADS, show)

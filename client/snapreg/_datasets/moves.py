@@ -1,13 +1,14 @@
-"""Keeps the registry's locations true after a root has moved."""
+"""Compares a root with where the registry says it is. It may have moved, or be a copy."""
 
 import socket
 from collections import defaultdict
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from snapreg._datasets import layout, volumes
+from snapreg._datasets import inspection, layout, volumes
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
+from snapreg._storage.paths import is_remote
 from snapreg._storage.roots import MARKER, open_root
 from snapreg.errors import Error, InvalidArgument
 from snapreg.v1.resources_pb2 import Snapshot
@@ -53,14 +54,41 @@ def follow(
 
 
 def return_home(registry: RegistryClient, root: Root, snapshot: Snapshot) -> None:
-    """Takes back a snapshot's location from a copy or a mount that only another host can see."""
+    """Points the registry back at the place where a snapshot was made.
+
+    A host that sees only a copy of the root, or another mount of it, takes that for a move.
+    """
     strayed = layout.is_ours(snapshot) and volumes.root_uri(snapshot) != root.uri
     if strayed and volumes.was_made_at_this_place(root, layout.directory_of(snapshot)):
         registry._relocate([snapshot.id], root.uri)
 
 
+def is_only_in_another_copy(root: Root, snapshot: Snapshot) -> bool:
+    """Whether its absence here is no damage. Takes a snapshot that came with its file list."""
+    if volumes.was_never_here(root, snapshot):
+        return True
+    return not root.children(layout.directory_of(snapshot)) and is_intact_elsewhere(root, snapshot)
+
+
+def is_intact_elsewhere(root: Root, snapshot: Snapshot) -> bool:
+    """At the location that the registry has, if that is a path other than this root's.
+
+    A URL is not opened, since this job's credentials are not meant for it.
+    """
+    uri = volumes.root_uri(snapshot)
+    if layout.is_ours(snapshot) and uri != root.uri and not is_remote(uri):
+        with suppress(OSError, Error):
+            place = open_root(uri)
+            is_its_volume = volumes.current(place) == snapshot.volume
+            return is_its_volume and inspection.inspect(place, snapshot).intact
+    return False
+
+
 def _holds(uri: str, volume: str, seen_from: Root | None) -> bool:
-    """A URL on another store is taken to, since this job's secrets are not meant for that one."""
+    """Whether the volume is still at this place.
+
+    On another store than `seen_from` it is assumed to be: this job's credentials stay here.
+    """
     try:
         place = open_root(uri)
         if (

@@ -15,7 +15,7 @@ from snapreg.v1 import resources_pb2 as pb
 
 KEEP_LABEL = "keep"
 
-_AHEAD = "complete on disk, but unfinished in the registry; run `snapreg import`"
+_NEEDS_IMPORT = "complete on disk, but unfinished in the registry; run `snapreg import`"
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,13 @@ def plan(
             return Finding("failed", uri, str(error))
 
     others = (name for name, is_directory in present.items() if _is_reported(name, is_directory))
-    findings = in_parallel("planning", finding, sorted({*owners, *others}))
+    findings = in_parallel("planning", finding, sorted({*owners, *others}), cacheable=True)
     snapshots = {snapshot.id: snapshot for snapshot in owners.values()}
     healthy = {f.snapshot_id for f in findings if f.outcome in eviction.HEALTHY}
     findings = eviction.apply(registry, findings, snapshots, unused_for, max_size)
     evicted = {f.snapshot_id for f in findings if f.outcome == "delete"} & healthy
-    return Plan(root, in_parallel("planning", judge.possible, findings), snapshots, evicted)
+    findings = in_parallel("planning", judge.if_removable, findings, cacheable=True)
+    return Plan(root, findings, snapshots, evicted)
 
 
 def pinned_directories(registry: RegistryClient, names: list[str]) -> set[str]:
@@ -92,6 +93,8 @@ def _size(root: Root, directory: str) -> int:
 
 
 class _Judge:
+    """Decides on one snapshot at a time, before any limit of age or size applies."""
+
     def __init__(self, registry: RegistryClient, root: Root, names: list[str]) -> None:
         self._registry = registry
         self._root = root
@@ -115,12 +118,12 @@ class _Judge:
             elif entry.volume == self._volume:
                 return about("kept", size=size)
             else:
-                return about("spared", detail=_AHEAD, size=size)
+                return about("spared", detail=_NEEDS_IMPORT, size=size)
         snapshot = self._registry.get_snapshot(entry.id, files=True).snapshot
         # The registry's state may come from another copy of the root, or from a moment's trouble.
-        if retirement.may_come_back(entry) and self._is_intact(snapshot):
+        if retirement.may_come_back(entry) and inspection.inspect(root, snapshot).intact:
             if entry.volume != self._volume:
-                return about("spared", detail=_AHEAD, size=size)
+                return about("spared", detail=_NEEDS_IMPORT, size=size)
             if entry.recoverable:
                 return about("recover", detail=f"it is whole here, though {detail}", size=size)
             if not self._is_replaced(entry):
@@ -130,8 +133,8 @@ class _Judge:
             return about("left", detail=found.stray_note, size=contents.data_bytes(found.strays))
         return about("delete", detail=detail, size=found.size)
 
-    def possible(self, finding: Finding) -> Finding:
-        """A snapshot that cannot be removed is not retired either."""
+    def if_removable(self, finding: Finding) -> Finding:
+        """Takes back a "delete" that would not succeed, so that its entry stays as it is."""
         if finding.outcome == "delete":
             if self._other_user:
                 return finding.but("spared", self._other_user)
@@ -140,9 +143,6 @@ class _Judge:
             except OSError as error:
                 return finding.but("failed", str(error))
         return finding
-
-    def _is_intact(self, snapshot: pb.Snapshot) -> bool:
-        return inspection.inspect(self._root, snapshot).intact
 
     def _is_replaced(self, duplicate: pb.Snapshot) -> bool:
         """By a snapshot that is intact here, or by a later one that somebody then retired."""
@@ -156,6 +156,7 @@ class _Judge:
         return False
 
     def _protection(self, snapshot: pb.Snapshot) -> str | None:
+        """Why it must stay though nothing pins it, if it must."""
         if snapshot.finalized_at:
             # A job may be reading what the registry had lost. It pins that at its next heartbeat.
             if not snapshot.HasField("writer") and snapshot.created_at > self._heard_from_all_at:
@@ -166,7 +167,7 @@ class _Judge:
         if snapshot.state == pb.SNAPSHOT_STATE_WRITING:
             return "being written"
         if layout.has_mark(self._root, layout.directory_of(snapshot), layout.COMPLETE):
-            return _AHEAD
+            return _NEEDS_IMPORT
         # Its build may still be running. It will find that it lost the claim, and tidy up.
         if self._registry.get_snapshot(snapshot.id).execution.state == pb.EXECUTION_STATE_LIVE:
             return "abandoned, but its writer is still running"

@@ -35,44 +35,41 @@ def may_come_back(snapshot: pb.Snapshot) -> bool:
 def invalidate(
     registry: RegistryClient, snapshot_id: str, reason: str, root: Root | None = None
 ) -> pb.Snapshot:
-    """Without a root, it marks the files where the registry last heard of them."""
-    snapshot = registry._change_state("InvalidateSnapshot", snapshot_id=snapshot_id, reason=reason)
-    seen, pending = {snapshot.id}, [snapshot]
+    """Retires it, its entries in other copies of the root, and all that was made from them.
+
+    Without a root, it marks the files at the location that the registry has.
+    """
+
+    def retire(each: str) -> pb.Snapshot:
+        return registry._change_state("InvalidateSnapshot", snapshot_id=each, reason=reason)
+
+    snapshot = retire(snapshot_id)
+    pending = [snapshot]
     if wholes.is_whole(snapshot) and not root:  # or the next job would list the same parts again
-        for part in snapshot.inputs:
-            seen.add(part)
-            pending.append(
-                registry._change_state("InvalidateSnapshot", snapshot_id=part, reason=reason)
-            )
+        pending += map(retire, snapshot.inputs)
+    seen = {each.id for each in pending}
     while pending:
         retired = pending.pop()
-        _record(retired, root)
+        _mark_everywhere(retired, root)
         for other in _the_same_or_made_from(registry, retired):
             if other.id not in seen and other.finalized_at:
                 seen.add(other.id)
-                if not is_retired(other):
-                    other = registry._change_state(
-                        "InvalidateSnapshot", snapshot_id=other.id, reason=reason
-                    )
-                pending.append(other)
+                pending.append(other if is_retired(other) else retire(other.id))
     return snapshot
 
 
 def _the_same_or_made_from(
     registry: RegistryClient, snapshot: pb.Snapshot
 ) -> Iterator[pb.Snapshot]:
+    """The same directory may have an entry in each copy of its root."""
     yield from registry.list_snapshots(made_from=snapshot.id)
     if layout.is_ours(snapshot):
-        yield from in_every_copy(registry, snapshot)
+        of_its_hash = registry.list_snapshots(graph_hash=snapshot.record.graph_hash)
+        yield from (other for other in of_its_hash if other.path == snapshot.path)
 
 
-def in_every_copy(registry: RegistryClient, snapshot: pb.Snapshot) -> Iterator[pb.Snapshot]:
-    """The entries of its directory. Each copy of its root may have one."""
-    of_its_hash = registry.list_snapshots(graph_hash=snapshot.record.graph_hash)
-    return (other for other in of_its_hash if other.path == snapshot.path)
-
-
-def _record(snapshot: pb.Snapshot, root: Root | None) -> None:
+def _mark_everywhere(snapshot: pb.Snapshot, root: Root | None) -> None:
+    """In this root, and at the location that the registry has."""
     if not layout.is_ours(snapshot):
         return
     try:

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from snapreg._datasets import adoption, inspection, layout, retirement, volumes
+from snapreg._datasets import adoption, inspection, layout, moves, retirement, volumes
 from snapreg._datasets.inspection import Condition
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
@@ -42,8 +42,8 @@ def _act_on(registry: RegistryClient, root: Root, snapshot: Snapshot, condition:
     names = volumes.history(root)
     if snapshot.volume not in names:
         raise Damaged(f"{root.uri} was emptied or unmounted while this job was using it")
-    if volumes.was_never_here(root, snapshot):
-        condition.problem = "it was made in another copy of this root"
+    if moves.is_only_in_another_copy(root, snapshot):
+        condition.problem = "it is only in another copy of this root"
         with suppress(OSError):  # if the marker cannot be written, the two stay one volume
             return adoption.split(registry, root, snapshot.volume)
     retirement.report(registry, root, snapshot, condition)

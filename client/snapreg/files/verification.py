@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from snapreg._client import Client
-from snapreg._datasets import inspection, layout, retirement, volumes
+from snapreg._datasets import inspection, layout, moves, retirement, volumes
 from snapreg._datasets.findings import Finding, in_parallel
 from snapreg._storage.base import Root
 from snapreg._storage.paths import StrPath
@@ -71,8 +71,8 @@ def _check(registry: Client, deep: bool, final: bool, placed: _Placed) -> Findin
             return finding("whole", detail=note if condition.unchecked else "")
         if not root.children() or not (is_imported or snapshot.volume in volumes.history(root)):
             return finding("failed", detail=f"{root.uri} is empty or gone: is it mounted?")
-        if final and volumes.was_never_here(root, snapshot):
-            return finding("left", detail="it was made in another copy of this root")
+        if final and moves.is_only_in_another_copy(root, snapshot):
+            return finding("left", detail="it is only in another copy of this root")
     except TransientError:
         raise
     except (OSError, Error) as error:

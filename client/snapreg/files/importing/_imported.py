@@ -11,7 +11,7 @@ from typing import Any
 
 from snapreg._client import Client
 from snapreg._datasets import batches, inspection
-from snapreg._datasets.findings import Finding, in_parallel
+from snapreg._datasets.findings import Finding, failure, in_parallel
 from snapreg._storage.base import Root
 from snapreg.errors import Damaged, Error
 from snapreg.files.importing import _tf_layouts as tf_layouts
@@ -90,12 +90,8 @@ def _examine(
             return [Finding("damaged", uri, str(error))]
         entry = _reconcile(registry, place[0], snapshot, known[uri])
         return [entry, *_orphans(directory, snapshot.record.run_id)]
-    except OSError as error:
-        return [Finding("failed", uri, str(error))]
-    except Error as error:
-        if error.code != Error.code:  # the registry's, and so no fault of this directory
-            raise
-        return [Finding("failed", uri, str(error))]
+    except (OSError, Error) as error:
+        return [failure(uri, error)]
 
 
 def _describe(parent: Root, name: str, uri: str) -> pb.Snapshot:

@@ -98,7 +98,8 @@ def _sort_out(directory: Root, names: dict[str, bool], found: _Found) -> list[st
         found.tensorflow[directory.uri] = directory
     below = [name for name, is_directory in names.items() if is_directory]
     named = list(filter(layout.DIRECTORY.fullmatch, below))
-    ours = set(compress(named, in_parallel("searching", partial(_is_ours, directory), named)))
+    verdicts = in_parallel("searching", partial(_is_ours, directory), named, cacheable=True)
+    ours = set(compress(named, verdicts))
     deeper = []
     for name in below:
         if name in ours:
@@ -112,7 +113,7 @@ def _sort_out(directory: Root, names: dict[str, bool], found: _Found) -> list[st
 
 
 def _is_ours(parent: Root, name: str) -> bool:
-    """People name TensorFlow's directories as they like, so also as snapreg does its own."""
+    """A directory of TensorFlow's may happen to have a name like one of snapreg's."""
     try:
         return not parent.exists(f"{name}/{tf_layouts.METADATA}")
     except OSError:
