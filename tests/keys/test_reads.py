@@ -121,6 +121,50 @@ def test_an_ignored_variable_does_not_hide_a_directory_of_its_name(cached):
         assert text(build(contents)) == contents
 
 
+def link_a_directory(directory):
+    os.symlink(secret("war").absolute(), f"{directory}/raw")
+
+
+def link_a_file_by_a_relative_path(directory):
+    os.mkdir(inner := f"{directory}/{secret('war')}")
+    os.symlink(os.path.relpath(secret("txet/war"), inner), f"{inner}/text")
+
+
+def resolve_a_link(directory):
+    shutil.copytree(secret("war").resolve(), f"{directory}/raw")
+
+
+@pytest.mark.parametrize(
+    "build", [link_a_directory, link_a_file_by_a_relative_path, resolve_a_link]
+)
+def test_what_a_link_leads_to_is_an_input(cached, build):
+    get = cached()(build)
+    for version, contents in [("v1", "a"), ("v1", "b"), ("v2", "c")]:
+        Path(version).mkdir(exist_ok=True), Path(version, "text").write_text(contents)
+        Path("raw").unlink(missing_ok=True), Path("raw").symlink_to(version)
+        assert text(f"{get()}/raw") == contents
+    assert get() == get()
+
+
+def test_a_link_that_the_build_made_and_resolved_is_no_input(cached):
+    @cached()
+    def build(directory):
+        secret("knil").unlink(missing_ok=True), secret("knil").symlink_to(directory)
+        (secret("knil").resolve() / "text").touch()
+
+    assert reads(build()) == []
+
+
+def test_a_link_on_the_way_to_the_root_is_no_input(registry):
+    Path("disk").mkdir(), Path("mount").symlink_to("disk")
+
+    @snapreg.cached("mount/root", registry=registry)
+    def build(directory):
+        Path(directory, "text").resolve().touch()
+
+    assert reads(build()) == []
+
+
 def test_listings_databases_and_links_are_inputs(cached):
     def listing(directory):
         Path(directory, "text").write_text(str(len(os.listdir(secret("pot")))))

@@ -34,8 +34,9 @@ _KINDS = {
     "library": "version of the library",
     "pattern": "matches of",
     "path": "presence of",
+    "link": "target of",
 }
-_READ_KINDS = ("file", "listing", "pattern", "path", "size", "environment", "code")
+_READ_KINDS = ("file", "listing", "pattern", "path", "size", "link", "environment", "code")
 _SUMS = ("input_files", "reads", "parts")  # each is a digest of many others
 _NO_FILES = hashlib.sha256(b"[]").hexdigest()  # the "input_files" of a key that has none
 _MOST_WORDS = 6

@@ -16,6 +16,8 @@ from snapreg._keys.files import READ_EVENT
 from snapreg._keys.libraries import library_of
 from snapreg._keys.log import Log
 from snapreg._keys.looking import matches_of, signature_of
+from snapreg._storage.paths import absolute
+from snapreg._storage.sealed import holding
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _WORD = re.compile(r"""[^\s'"<>|;&=]+""")
@@ -162,6 +164,26 @@ def _on_link(log: Log, _: str, __: list[str], source: Any, *___: Any) -> None:
         log.note("file", _text(source))
 
 
+def _on_symlink(log: Log, caller: str, helpers: list[str], source: Any, link: Any, _: Any) -> None:
+    """The snapshot gets a copy of whatever a link in its directory leads to."""
+    if not os.path.lexists(link := _text(link)):
+        log.note("new link", link)
+    if log.is_output(link):
+        source = absolute(os.path.join(os.path.dirname(link), _text(source)))
+        if os.path.isdir(source):
+            if holding(source):  # a snapshot counts by its id, and so need not be searched
+                log.note("listing", source)
+            else:
+                _note_pattern(log, source, "**", with_files=True)
+    _on_link(log, caller, helpers, source)
+
+
+def _on_readlink(log: Log, caller: str, _: list[str], path: Any) -> None:
+    """After `Path.resolve()`, the files are opened by a name that no longer follows the link."""
+    if _is_users(caller):
+        log.note("link", _text(path))
+
+
 def _on_database(log: Log, _: str, __: list[str], name: Any) -> None:
     path = _text(name)
     path = path[5:].partition("?")[0] if path.startswith("file:") else path
@@ -196,7 +218,8 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,
     "os.link": _on_link,
-    "os.symlink": _on_link,
+    "os.readlink": _on_readlink,
+    "os.symlink": _on_symlink,
     "sqlite3.connect": _on_database,
     READ_EVENT: _on_inputs,
 }

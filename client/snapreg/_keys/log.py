@@ -18,7 +18,8 @@ from snapreg._storage.paths import absolute
 
 
 class Event(NamedTuple):
-    kind: str  # one in LOOKS, or "made file", "made directory", "appended" or "snapshot"
+    # One in LOOKS, or "made file", "made directory", "new link", "appended" or "snapshot".
+    kind: str
     path: str  # as it was spelt, if the working directory was the build's
     location: str
     seen: Any  # what LOOKS gave; for what was made, its real path
@@ -73,6 +74,10 @@ class Log:
         for file in self._modules if self._has_workers else ():
             if (found := signature_of(file)) and found.ctime > at_import.TIME:
                 self.note("file", file)
+
+    def is_output(self, path: str) -> bool:
+        """Whether a path lies in the directory that the build fills."""
+        return absolute(path) in Made(*self.build.made)
 
     def note(self, kind: str, path: str) -> None:
         is_path = kind not in NOT_PATHS

@@ -43,6 +43,13 @@ def _size(location: str) -> str | None:
     return str(found.size) if (found := signature_of(location)) else _presence(location)
 
 
+def _target(location: str) -> str | None:
+    try:
+        return os.readlink(location)
+    except OSError:
+        return None
+
+
 def variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
     return digest_json([name, environment[name]]) if name in environment else None
 
@@ -63,6 +70,7 @@ LOOKS: dict[str, Callable[[str], Any]] = {
     "pattern": matches_of,
     "path": _presence,
     "size": _size,
+    "link": _target,
     "environment": variable,
     "code": _code,
 }

@@ -25,12 +25,14 @@ def install(report: Report) -> None:
         ORIGINALS[id(wrapper)] = function
         return wrapper
 
-    stat = wrapped("os.stat", os.stat, "path")
-    stat.__module__ = "os"  # where pickle finds it
-    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if os.stat in supported:
-            supported.add(stat)
-    os.stat = stat
+    for name in ("stat", "readlink"):
+        original = getattr(os, name)
+        wrapper = wrapped(f"os.{name}", original, "path")
+        wrapper.__module__ = "os"  # where pickle finds it
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if original in supported:
+                supported.add(wrapper)
+        setattr(os, name, wrapper)
     # pyarrow and pandas pass each path through this before native code opens it.
     os.path.expanduser = wrapped("os.path.expanduser", os.path.expanduser, "path")
     environ: Any = type(os.environ)

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from snapreg._keys.contents import Signature, digest_files
@@ -131,6 +132,10 @@ class Recording:
                     self.inputs.append(held.id)
                 else:
                     read.setdefault((event.kind, event.location), event)
+        # Nor the links that it made, or that lead to its root, which differ between hosts.
+        own_links = [event.location for event in self._events if event.kind == "new link"]
+        for location in (*own_links, *map(str, Path(self._directory).parents)):
+            read.pop(("link", location), None)
         covered = self._key.coverage()
 
         def is_read(location: str) -> bool:
@@ -152,6 +157,8 @@ class Recording:
         # Native code or another program may have made it, unseen.
         if event.kind in ("path", "size"):
             return not os.path.exists(event.location)
+        if event.kind == "link":
+            return not os.path.lexists(event.location)
         is_new = event.kind == "file" and event.seen[3] >= self._started
         return is_new and not os.path.exists(event.location)
 
