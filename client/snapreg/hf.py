@@ -58,9 +58,8 @@ def _load_rows(rows: Rows) -> Any:
     empty = Path(datasets.config.HF_DATASETS_CACHE, "snapreg", identity, "empty.arrow")
     if not empty.exists():
         empty.parent.mkdir(parents=True, exist_ok=True)
-        pa.ipc.new_stream(
-            str(draft := empty.with_name(secrets.token_hex(8))), pa.schema([])
-        ).close()
+        draft = empty.with_name(secrets.token_hex(8))
+        pa.ipc.new_stream(str(draft), pa.schema([])).close()
         draft.replace(empty)
     replays: list[Any] = [("from_batches", (_Batches(rows), table.schema), {})]
     mapped = datasets.table.MemoryMappedTable(table, str(empty), replays)

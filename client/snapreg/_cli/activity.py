@@ -26,8 +26,8 @@ def label(snapshot: pb.Snapshot) -> str:
     return snapshot.name or display.short_hash(snapshot.record.graph_hash)
 
 
-def process(execution: pb.Execution) -> str:
-    return f"pid {execution.pid} on {execution.host}"
+def process(of: pb.Execution | pb.Writer) -> str:
+    return f"pid {of.pid} on {of.host}"
 
 
 def print_datasets(datasets: Sequence[pb.UnfinishedDataset]) -> None:

@@ -10,6 +10,7 @@ import click
 
 from snapreg import errors
 from snapreg._cli import output
+from snapreg._common import display
 
 NO = 1
 USAGE = 2
@@ -50,8 +51,7 @@ class Group(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(128 + signal.SIGPIPE)
         except click.UsageError as error:
-            problem = click.UsageError(output.printable(error.format_message()), error.ctx)
-            raise problem from None
+            raise click.UsageError(display.printable(error.format_message()), error.ctx) from None
         except UnicodeEncodeError as error:
             raise click.UsageError(f"{error.object!a} is not valid {error.encoding}") from None
         except (errors.Error, OSError) as error:

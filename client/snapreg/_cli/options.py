@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import wraps
-from itertools import islice
+from itertools import batched, islice
 from typing import Any
 
 import click
@@ -115,7 +115,7 @@ def print_list[M: Message](
 def _print_array(noun: str, items: Iterable[Message]) -> int:
     """Prints nothing until the registry has answered, and never holds more than a page."""
     opening, printed = f'{{"{noun}": [', 0
-    for batch in output.batches(items):
+    for batch in batched(items, limits.BATCH, strict=False):
         text = ",\n".join(json.dumps(output.as_dict(item)) for item in batch)
         click.echo((",\n" if printed else opening) + text, nl=False)
         printed += len(batch)

@@ -4,15 +4,15 @@ import json
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import click
 from google.protobuf.message import Message
 
 from snapreg._common import display, limits
-from snapreg._common.display import printable as printable
+from snapreg._common.display import printable
 
 SHORT_ID = 8
 _GAP = "  "
@@ -84,12 +84,6 @@ def fields(values: Mapping[str, str]) -> None:
             click.echo(click.style(name.ljust(width), dim=True) + _GAP + printable(value))
 
 
-def batches[T](items: Iterable[T]) -> Iterator[list[T]]:
-    items = iter(items)
-    while batch := list(islice(items, limits.BATCH)):
-        yield batch
-
-
 def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> int:
     """Prints rows as they come, and counts them. Nothing is cut except on a terminal.
 
@@ -112,7 +106,8 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> int:
     widths = list(map(len, titles))
     shown: dict[int, int] = {}
     printed = 0
-    for batch in batches([printable(cell) or "-" for cell in row] for row in rows):
+    cells = ([printable(cell) or "-" for cell in row] for row in rows)
+    for batch in batched(cells, limits.BATCH, strict=False):
         widths = [max(old, *(cell_len(row[i]) for row in batch)) for i, old in enumerate(widths)]
         before, shown = shown, _fit(columns, widths)
         if shown != before:

@@ -131,7 +131,7 @@ def _writer(found: GetSnapshotResponse) -> str:
     writer, execution = found.snapshot.writer, found.execution
     if not writer.execution_id:
         return ""
-    who = f"pid {writer.pid} on {writer.host}"
+    who = activity.process(writer)
     if not execution.id:
         return who
     return f"{who}, {display.liveness(execution)}, last heard {output.age(execution.renewed_at)}"

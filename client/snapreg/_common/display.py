@@ -41,7 +41,7 @@ def _shows(character: str) -> bool:
 
 
 def lines(text: str) -> list[str]:
-    """Of a text that may well have several, such as an error. There is at least one."""
+    """Splits a text such as an error. Even an empty one gives one line."""
     return re.split("\r?\n", text.strip().expandtabs(4))
 
 

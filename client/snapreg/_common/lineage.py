@@ -11,7 +11,7 @@ BRANCHES = 50  # of one snapshot
 _NODES = 200
 _DEPTH = 12
 
-# Gives more than BRANCHES only to say that there are more, so it need fetch just one over.
+# Gives a snapshot's inputs, or what was made from it. BRANCHES + 1 of them are enough.
 Neighbours = Callable[[Snapshot], Sequence[Snapshot]]
 
 

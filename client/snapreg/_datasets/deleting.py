@@ -88,8 +88,8 @@ class _Collector:
                 # Deleting it again would not stop a job that is about to recover it.
                 entry = self._recover(snapshot)
         found = contents.sort(root, snapshot)  # if this fails, the entry stays as it is
-        # First, so that neither a job nor an import takes up what is about to go. It also shows
-        # whether the store allows deleting at all.
+        # The mark goes first, so that no job or import recovers what is about to be deleted.
+        # This also shows whether the store allows deleting at all.
         root.unlink(f"{directory}/{layout.COMPLETE}")
         try:
             deleted = registry._change_state(

@@ -68,7 +68,7 @@ def _download(
     files = {file.path: file for file in snapshot.files}
 
     def fetch(name: str) -> str:
-        """Says what is wrong with it, if anything."""
+        """Downloads one file, and says what is wrong with it, if anything."""
         file, copy = files[name], f"{into}/{name}"
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         try:

@@ -65,7 +65,10 @@ def _previous(registry: RegistryClient, wanted: Snapshot) -> Snapshot | None:
 
 
 def _moved_part(registry: RegistryClient, wanted: Snapshot, name: str) -> Snapshot | None:
-    """A part keeps the index that it was built at. Only a whole knows where it lay since."""
+    """The part that an earlier whole had at this index, if it has the same inputs.
+
+    A part's label keeps the index at which it was built, even if a later whole moves it.
+    """
     request = ListSnapshotsRequest(name=name, page_size=misses.LOOK_BACK)
     index = int(wanted.labels[misses.PART_LABEL])
     wholes = [s for s in _ask(registry, "ListSnapshots", request).snapshots if s.inputs[index:]]

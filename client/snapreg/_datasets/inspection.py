@@ -51,7 +51,7 @@ def inspect(
         condition = Condition()
         if snapshot.files:
             compare(root, snapshot.path, snapshot, condition, deep=deep)
-        condition.has_additions = False  # the directory is its owner's to fill
+        condition.has_additions = False  # snapreg did not make it, so more files are no fault
         return condition
     directory = layout.directory_of(snapshot)
     condition = Condition(root.children(directory))
@@ -126,7 +126,10 @@ def _worth_reading(
 def _compare_once(
     root: Root, path: str, snapshot: Snapshot, changed: list[tuple[File, int]], condition: Condition
 ) -> None:
-    """A copy changes every stamp. A mark spares later jobs from reading it all again."""
+    """Reads the changed files, and leaves a mark so that later jobs need not.
+
+    Copying a root may change every stamp.
+    """
     state = [path, *((file.path, file.checksum, stamp) for file, stamp in changed)]
     mark = layout.CHECKED + hashlib.sha256(ascii(state).encode()).hexdigest()[:32]
     if mark in condition.names:

@@ -12,7 +12,7 @@ from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
 
 
 class LinkedInputs:
-    """Pins each until `close`, by when the finalized snapshot needs it."""
+    """Pins each input until `close`. By then the finalized snapshot keeps it from collection."""
 
     def __init__(self, registry: RegistryClient, root: Root, volume: str) -> None:
         self._registry = registry

@@ -37,11 +37,11 @@ class Plan:
 def plan(
     registry: RegistryClient, root: Root, unused_for: timedelta | None, max_size: int | None
 ) -> Plan:
-    # Directories first: each had its claim before it was made, so the registry's list will have it.
+    # List the root before the registry. A directory is made after its claim, so none is missed.
     present = root.children()
     if not (names := volumes.history(root)):
         raise NotFound(f"{root.uri} is not a snapreg root, or is not mounted")
-    # One whose directory has gone still counts towards its volume's size until it is deleted.
+    # An invalid entry with no directory counts towards its volume's size until it is deleted.
     owners = {
         directory: entry
         for directory, entry in adoption.entries(registry, names).items()
@@ -145,7 +145,7 @@ class _Judge:
         return finding
 
     def _is_replaced(self, duplicate: pb.Snapshot) -> bool:
-        """By a snapshot that is intact here, or by a later one that somebody then retired."""
+        """Whether its key has a snapshot that is intact here, or a later one that was retired."""
         key = duplicate.record.graph_hash
         for other in self._registry.list_snapshots(graph_hash=key, volume=duplicate.volume):
             if other.state == pb.SNAPSHOT_STATE_FINALIZED:

@@ -30,7 +30,7 @@ _announced: weakref.WeakKeyDictionary[Execution, set[tuple[str, str]]] = weakref
 
 
 def announce(registry: RegistryClient, root: Root, volume: str) -> bool:
-    """Lasts until the execution, which must have started, ends. False if that was done before."""
+    """Leaves the note, until the running execution ends. False if it was there already."""
     execution = registry._session.execution
     roots = _announced.setdefault(execution, set())
     if (root.uri, volume) in roots:
@@ -103,7 +103,7 @@ class OtherRegistries:
         self.heard_from_all_at = math.inf
 
     def user(self) -> str | None:
-        """Describes one that is using the root now."""
+        """Describes a job of another registry that is using the root now, if there is one."""
         for name in self._root.children(_JOBS).keys() - self._harmless:
             if found := self._describe(name):
                 return found

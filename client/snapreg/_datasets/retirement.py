@@ -1,8 +1,10 @@
 """Retires a snapshot, reports it damaged, or brings it back: in the registry and in its directory.
 
-Retiring is somebody's decision about the data. It holds in every copy and for good, and is written
-in the directory too, so that a restored registry cannot undo it. Damage is one process's
-observation of one place. Whoever finds the files whole may undo it.
+A retired snapshot was invalidated on purpose. That is permanent and holds in every copy of the
+root. It is also marked in the directory, so that restoring the registry cannot undo it.
+
+A damaged snapshot is one whose files a process failed to find as recorded, in one place. Its entry
+is `recoverable`, and whoever finds the files intact may bring it back.
 """
 
 import logging

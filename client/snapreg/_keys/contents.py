@@ -25,6 +25,8 @@ _SHARDS = 256
 _SHARD_ENTRIES = 2_000_000  # beyond this, the oldest are forgotten
 _LOCK_BYTES = 32 * 2**20  # from this size on, waiting for another job beats reading too
 _SLOWEST_DISK = 20 * 2**20  # bytes a second; a job that holds a lock for longer has stalled
+_CHUNK_BYTES = 2**20
+_LINE_BYTES = 65  # of a memo
 _REPORT_SECONDS = 5.0
 
 
@@ -90,7 +92,7 @@ def _recall(
     digests: dict[str, str],
 ) -> list[str]:
     """Fills in `digests`, and returns the paths that no memo knows."""
-    for entries in memos:
+    for entries in filter(None, memos):
         unknown = []
         for path in paths:
             entry = entries.get(_name(path), b"")
@@ -123,9 +125,11 @@ def _read(path: str, signature: Signature, progress: Progress) -> tuple[str, boo
         return UNREADABLE, False
     try:
         progress.files += 1
-        while chunk := os.read(file, min(signature.size + 4096, 1 << 20)):
+        while chunk := os.read(file, min(signature.size + 4096, _CHUNK_BYTES)):
             digest.update(chunk)
             progress.add(path, len(chunk))
+            if len(chunk) == signature.size < _CHUNK_BYTES:  # a short read of all that it holds
+                break
         return digest.hexdigest(), is_old and Signature.of(os.fstat(file)) == signature
     finally:
         os.close(file)
@@ -133,6 +137,7 @@ def _read(path: str, signature: Signature, progress: Progress) -> tuple[str, boo
 
 @contextmanager
 def _one_reader(memos: Sequence[_Memo], size: int) -> Iterator[bool]:
+    """Lets one job at a time read large inputs. True if another may have just read them."""
     with ExitStack() as stack:
         if is_large := bool(memos) and size >= _LOCK_BYTES:
             from filelock import FileLock
@@ -166,7 +171,8 @@ class _Memo:
         if not learnt:
             return
         with suppress(OSError):
-            if self._offset // 65 < 1000 + 2 * min(len(self.loaded), _SHARD_ENTRIES):
+            # The file is rewritten once most of its lines have been replaced.
+            if self._offset // _LINE_BYTES < 1000 + 2 * min(len(self.loaded), _SHARD_ENTRIES):
                 _append(self.path, learnt.items())
             else:
                 draft = f"{self.path}.{secrets.token_hex(8)}"
@@ -192,6 +198,8 @@ def _memos_of(shard: int, shared: str | None) -> list[_Memo]:
 
 
 class Progress:
+    """Tells the user why a job is slow to start."""
+
     def __init__(self) -> None:
         self.files = self._bytes = 0
         self._due = time.monotonic() + _REPORT_SECONDS

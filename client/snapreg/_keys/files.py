@@ -12,7 +12,7 @@ from snapreg.errors import InputsChanged, Unhashable
 
 # Tells a build that asks for another dataset what that one is made from.
 READ_EVENT = "snapreg.read"
-_AT_ONCE = 10_000  # files; only their stamps outlast their turn
+_AT_ONCE = 10_000  # files in a batch, which bounds the memory that a scan takes
 
 
 class Stamp(NamedTuple):

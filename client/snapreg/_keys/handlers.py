@@ -5,6 +5,7 @@ through, and the event's arguments.
 """
 
 import functools
+import glob
 import importlib.util
 import os
 import re
@@ -20,6 +21,7 @@ from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
+_READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
 _WORD = re.compile(r"""[^\s'"<>|;&=]+""")
 
 
@@ -80,7 +82,7 @@ def _on_listing(log: Log, caller: str, helpers: list[str], path: Any) -> None:
 
 
 def _on_glob(
-    log: Log, caller: str, _: list[str], pattern: Any, __: Any, root: Any, fd: Any
+    log: Log, caller: str, _: list[str], pattern: Any, __: Any, root: Any, ___: Any
 ) -> None:
     _note_pattern(log, _text(root or ""), _text(pattern), _is_users(caller))
 
@@ -89,14 +91,8 @@ def _on_path_glob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) 
     _note_pattern(log, str(path), str(pattern), _is_users(caller))
 
 
-def _on_path_rglob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
-    _note_pattern(log, str(path), f"**/{pattern}", _is_users(caller))
-
-
 def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> None:
-    """`with_files` if its matches may go on to native code."""
-    import glob
-
+    """`with_files` notes each match too, since native code or a copy may read it unseen."""
     pattern = os.path.join(glob.escape(directory), pattern)
     log.note("pattern", pattern)
     for match in matches_of(pattern) if with_files else ():
@@ -123,9 +119,7 @@ def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
 
 
 def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
-    if _called(helpers) in ("", "get", "getenv", "__contains__", "expandvars") and _is_users(
-        caller
-    ):
+    if _called(helpers) in _READ_ONE_VARIABLE and _is_users(caller):
         log.note("environment", _text(name))
 
 
@@ -138,6 +132,11 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
         path = os.path.join(_text(directory or ""), word)
         if os.path.isfile(path) and not (os.path.isabs(word) and os.access(path, os.X_OK)):
             log.note("possible file", path)
+
+
+def _on_popen(log: Log, caller: str, helpers: list[str], _: Any, *arguments: Any) -> None:
+    command, directory, _environment = arguments
+    _on_command(log, caller, helpers, command, directory)
 
 
 def _on_unpickling(log: Log, caller: str, _: list[str], module: str, name: str) -> None:
@@ -205,15 +204,12 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.listdir": _on_listing,
     "os.scandir": _on_listing,
     "glob.glob/2": _on_glob,
-    "pathlib.Path.glob": _on_path_glob,
-    "pathlib.Path.rglob": _on_path_rglob,
+    "pathlib.Path.glob": _on_path_glob,  # rglob calls it too
     "os.stat": _on_stat,
     "os.path.expanduser": _on_expansion,
     "os.environ": _on_variable,
     "os.system": _on_command,
-    "subprocess.Popen": lambda log, caller, helpers, _, command, directory, __: _on_command(
-        log, caller, helpers, command, directory
-    ),
+    "subprocess.Popen": _on_popen,
     "pickle.find_class": _on_unpickling,
     "os.mkdir": _on_mkdir,
     "os.rename": _on_rename,

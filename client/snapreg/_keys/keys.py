@@ -15,6 +15,7 @@ NAMED_FILES = 100
 
 # So that a text made from a key, such as f"{key}/{n}", leads back to it.
 _made: weakref.WeakValueDictionary[str, Key] = weakref.WeakValueDictionary()
+# A key that was only formatted may have no other reference, and would drop out of `_made`.
 _last_formatted: deque[Key] = deque(maxlen=16)
 
 
@@ -115,7 +116,7 @@ class Key(str):
             check()
 
     def __format__(self, specification: str) -> str:
-        if not any(key is self for key in _last_formatted):  # it may have no other reference
+        if not any(key is self for key in _last_formatted):
             _last_formatted.append(self)
         return format(str.__str__(self), specification)
 

@@ -1,5 +1,6 @@
 """Looks at the present state of something that a build read."""
 
+import glob
 import os
 import stat
 from collections.abc import Callable, Mapping
@@ -19,8 +20,6 @@ def names_in(location: str) -> list[str] | None:
 
 
 def matches_of(pattern: str) -> list[str]:
-    import glob
-
     # pathlib matches hidden names too.
     found = glob.glob(pattern, recursive=True, include_hidden=True)
     return sorted(path for path in found if "__pycache__" not in path)

@@ -20,7 +20,7 @@ class Mentions:
 
     @cached_property
     def _here(self) -> _Names:
-        return _Names(".")
+        return _Names()
 
     def among(self, texts: Collection[str], *, are_keys: bool = False) -> list[str]:
         """The texts that name a file or directory, or are a pattern or a store's URL."""
@@ -37,26 +37,19 @@ class Mentions:
         if is_remote(text):
             return is_store(text)
         path = local_path(text)
-        if (first := path.partition("/")[0]) not in (
-            "",
-            ".",
-            "..",
-            "~",
-        ) and first not in self._here:
+        first = path.partition("/")[0]
+        if first not in ("", ".", "..", "~") and first not in self._here:
             return False
         return os.path.exists(os.path.expanduser(path)) or bool(_PATTERN.fullmatch(path))
 
 
 class _Names:
-    """What a directory holds, even if it may be entered but not listed."""
+    """What the working directory holds, even if it may be entered but not listed."""
 
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
+    def __init__(self) -> None:
         self._listed: frozenset[str] | None = None
         with suppress(OSError):
-            self._listed = frozenset(os.listdir(directory))
+            self._listed = frozenset(os.listdir("."))
 
     def __contains__(self, name: str) -> bool:
-        if self._listed is None:
-            return os.path.exists(os.path.join(self._directory, name))
-        return name in self._listed
+        return os.path.exists(name) if self._listed is None else name in self._listed

@@ -32,13 +32,13 @@ def guarding_pools() -> Iterator[None]:
 
 
 def _forget_joblibs_pool() -> None:
-    """It would serve one build after another. Whoever is using it keeps it, and then it ends."""
+    """Makes joblib start a new pool. The old one ends once its present users are done."""
     if module := sys.modules.get(_JOBLIBS):
         vars(module)["_executor"] = None
 
 
 def _wrap(kind: type, name: str, around: Callable[..., AbstractContextManager[None]]) -> None:
-    """For good. `around` gets the method's positional arguments."""
+    """Runs the method within `around` from now on, which gets its positional arguments."""
     original = vars(kind)[name]
     method = getattr(original, "__func__", original)
 

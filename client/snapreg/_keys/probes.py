@@ -14,7 +14,7 @@ ORIGINALS: dict[int, object] = {}
 
 
 def install(report: Report) -> None:
-    """For good, like an audit hook. Each wrapper reports its call, and changes nothing."""
+    """Permanent, like an audit hook. Each wrapper reports its call, and changes nothing."""
 
     def wrapped(event: str, function: Any, name: str, index: int = 0) -> Any:
         @functools.wraps(function)

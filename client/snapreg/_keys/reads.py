@@ -37,8 +37,8 @@ _OF_NAMES = ("listing", "pattern")
 class Read(NamedTuple):
     kind: str  # one in LOOKS
     path: str  # or a name, for NOT_PATHS
-    # An absolute path may have been made from the working or home directory. This is the same
-    # place as another job would make it.
+    # The path from "." or "~", if it lies under one. The build may have made it from that
+    # directory, and another job's may differ.
     alias: str
     digest: str
 
@@ -48,9 +48,8 @@ class Recording:
 
     def __init__(self, key: Key, directory: str, memo: str | None) -> None:
         self._key, self._directory, self._memo = key, directory, memo
-        self.inputs = [
-            *filter(None, key.snapshots.values())
-        ]  # ids; `finish` adds those that were read
+        # The ids of the snapshots in the key. `finish` adds those that were read.
+        self.inputs = [*filter(None, key.snapshots.values())]
         self._events: list[Event] = []
         self._made = Made(directory)
         self._working_directory = os.getcwd()
@@ -59,7 +58,7 @@ class Recording:
 
     @contextmanager
     def watch(self) -> Iterator[None]:
-        if not self._key.has_code:  # then it is the caller's word for all that decides the data
+        if not self._key.has_code:  # the caller has named all that decides the data
             yield
             return
         forget_files()
@@ -152,9 +151,10 @@ class Recording:
         ]
 
     def _is_temporary(self, event: Event) -> bool:
+        """Whether it is the build's own scratch file, though nothing saw it being made."""
         if event.seen is None:  # it looked for what it then made
             return event.location in self._made
-        # Native code or another program may have made it, unseen.
+        # Native code or another program may have made it.
         if event.kind in ("path", "size"):
             return not os.path.exists(event.location)
         if event.kind == "link":
@@ -226,7 +226,7 @@ def _present(places: list[tuple[str, str]], memo: str | None) -> list[str]:
 
 
 def _pass_on(places: Iterable[tuple[str, str]]) -> None:
-    """To the build, if any, that asked for this dataset."""
+    """Tells the build that asked for this dataset, if any, that these are its inputs too."""
     for kind, place in places:
         sys.audit(READ_EVENT, kind, (place,))
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from snapreg._keys.contents import Signature, outwait
-from snapreg._keys.digests import digest_bytes
 from snapreg._storage.cache import cache_directory
 from snapreg._storage.paths import StrPath, absolute, is_remote, local_path
 from snapreg._storage.roots import MARKER
@@ -146,23 +145,13 @@ def scan_url(url: str) -> Iterator[Found]:
     return (Found(name, name, version.tag) for name, version in found.items())
 
 
-def write_stamp(name: str, data: bytes) -> str:
-    """Tells one writing of a file from another of the same `data`. Imported ids are made of it."""
-    ((_, location, state, _),) = _Named(name, os.getcwd(), anywhere=False).scan()
-    if isinstance(state, str):
-        return f"{state} {name}"
-    outwait([state.mtime])
-    place = os.path.realpath(os.path.dirname(location))
-    return f"{state.size} {state.mtime} {place} {digest_bytes(data)}"
-
-
 @dataclass(frozen=True)
 class _Named:
     """A file, directory, glob pattern or URL that has to exist."""
 
     name: str
     working_directory: str
-    anywhere: bool
+    anywhere: bool  # it came from `content()`, so its name does not count
 
     def scan(self) -> Iterable[Found]:
         if is_remote(self.name):

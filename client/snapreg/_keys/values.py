@@ -40,6 +40,7 @@ _IGNORED = '["ignored"]'
 
 class Speller(ABC):
     def __init__(self, ignore: Collection[str], vouched: bool) -> None:
+        """`vouched` if the caller gave a `version=`: what cannot be seen is then not refused."""
         self.ignore, self.vouched = ignore, vouched
         self.keys: list[Key] = []
         self.snapshots: dict[str, str] = {}
@@ -70,9 +71,9 @@ class Speller(ABC):
         try:
             return self._spell(value, where, ordered)
         except RecursionError:
-            raise self.refusal(where, "is nested too deeply") from None
+            raise self._refusal(where, "is nested too deeply") from None
 
-    def refusal(self, where: str, problem: str) -> Unhashable:
+    def _refusal(self, where: str, problem: str) -> Unhashable:
         return Unhashable(
             f"Cannot make a key: {self.trail}{where} {problem}. If it does not decide the data, "
             "put its name in ignore=. If it does, create it inside the function, give its class a "
@@ -205,7 +206,7 @@ class Speller(ABC):
             )
             return self._spell(self._snapshot(held) if held.content_digest else top, where, ordered)
         if tag == "decimal.Decimal":
-            return json.dumps([kind.__name__, str(value)])
+            return json.dumps(["Decimal", str(value)])
         if kind is object:  # a sentinel, which has nothing but its identity
             return json.dumps([tag, self._number(value)])
         if tag == "builtins.sentinel":
@@ -226,7 +227,7 @@ class Speller(ABC):
         except Exception as error:
             if not self.vouched or hasattr(kind, "__snapreg_key__"):
                 problem = f"is a {type_name(kind)}, whose state cannot be seen ({error})"
-                raise self.refusal(where, problem) from error
+                raise self._refusal(where, problem) from error
             state = '"unseen"'
         return f"[{quote(tag)}, {state}]"
 

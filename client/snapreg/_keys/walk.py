@@ -41,7 +41,6 @@ class Walk(Speller):
     """
 
     def __init__(self, ignore: Collection[str] = (), *, vouched: bool = False) -> None:
-        """If `vouched`, what cannot be seen is left out and not refused."""
         super().__init__(ignore, vouched)
         self.ingredients: dict[str, str] = {}
         self.has_code = False
@@ -133,7 +132,7 @@ class Walk(Speller):
         return None
 
     def _label(self, owner: object, member: str, name: str) -> str:
-        """A name of its own: two lambdas have the same, and so may globals of two modules."""
+        """Makes `name` unique: all lambdas share one, and so may the globals of two modules."""
         if (id(owner), member) not in self._labels:
             count = self._taken[name] = self._taken.get(name, 0) + 1
             self._labels[id(owner), member] = owner, name if count == 1 else f"{name} ({count})"

@@ -16,16 +16,15 @@ from snapreg._keys.files import READ_EVENT
 from snapreg._keys.handlers import HANDLERS
 from snapreg._keys.log import Event, Log
 
-# They act for their callers.
+# What these modules do with a file is put down to the module that called them.
 _HELPERS = {
     *("pathlib", "os", "glob", "shutil", "contextlib", "codecs", "tokenize", "tempfile"),
     *("genericpath", "posixpath", "collections.abc", "_collections_abc", "subprocess"),
     "dill._dill",
 }
-_THREAD_STARTS = ("_thread.start_new_thread", "_thread.start_joinable_thread")
 
 _active: list[Log] = []
-# A thread that runs a build says so. Any other may be working for any build.
+# The build that this thread runs. A thread with none may be working for any active build.
 _mine: ContextVar[Log | None] = ContextVar("snapreg_log", default=None)
 _apart = ContextVar("snapreg_apart", default=False)
 _started_by: weakref.WeakKeyDictionary[threading.Thread, list[Log]] = weakref.WeakKeyDictionary()
@@ -45,7 +44,10 @@ def watching(log: Log) -> Iterator[None]:
 
 
 def work_for(log: Log, *, is_sure: bool) -> None:
-    """In a worker, for life. Unless `is_sure`, the thread that started it may be of no build."""
+    """Makes a worker process report to this build until it exits.
+
+    `is_sure` if the thread that started the worker is known to belong to the build.
+    """
     _install()
     _active.append(log)
     if is_sure:
@@ -68,7 +70,7 @@ def lent_to(logs: list[Log]) -> Iterator[None]:
 
 
 def stand_apart() -> None:
-    """Says that this thread works for no other's build, as when it trains while one goes on."""
+    """Keeps this thread's reads out of other threads' builds, as when it trains during one."""
     _apart.set(True)
 
 
@@ -91,13 +93,14 @@ def employers() -> list[Log]:
 
 
 def possible_employers() -> list[Log]:
+    """The builds that this thread's reads count for: if it is not known which, all of them."""
     mine = _mine.get()
     return employers() if (mine and mine in _active) or _apart.get() else list(_active)
 
 
 @functools.cache
 def _install() -> None:
-    sys.addaudithook(_hook)  # for good: Python cannot remove one
+    sys.addaudithook(_hook)  # Python cannot remove one, so it stays
     probes.install(_report)
 
 
@@ -106,7 +109,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         return
     if event in HANDLERS:
         _report(event, arguments, sys._getframe().f_back)
-    elif event in _THREAD_STARTS:
+    elif event == "_thread.start_joinable_thread":
         thread = getattr(arguments[0], "__self__", None)
         if isinstance(thread, threading.Thread):
             _started_by[thread] = employers()
@@ -129,13 +132,14 @@ def _report(event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> 
 
 
 def _logs(event: str, caller: str) -> list[Log]:
+    """The builds that an event counts for. Of snapreg's own reads, only those of inputs do."""
     possible = possible_employers()
     if caller.partition(".")[0] != "snapreg":
         return possible
     if event != READ_EVENT and caller != "snapreg._keys.sources":
         return []
-    # These are the inputs of a dataset. A thread that no build started may be getting that for
-    # itself, so they count only for builds whose code reaches a cached function.
+    # A thread that no build started may be making a key for itself. So its inputs count only for
+    # builds whose code reaches a cached function.
     return employers() or [log for log in possible if log.build.reaches_cached]
 
 

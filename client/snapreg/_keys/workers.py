@@ -21,7 +21,7 @@ from snapreg._keys.pools import guarding_pools
 from snapreg.errors import Misuse
 from snapreg.v1.resources_pb2 import Snapshot
 
-_for_life = ExitStack()
+_until_exit = ExitStack()
 
 
 @contextmanager
@@ -58,19 +58,22 @@ class _Entry:
 def _join(
     package: str, cache: str, logs: list[tuple[Build, Any, bool]], loaded: list[str]
 ) -> _Entry:
-    """Runs in the worker. What it returns takes the builds on to that worker's own."""
-    atexit.register(_for_life.close)
-    _for_life.enter_context(reaching_workers())
-    _for_life.enter_context(hf_cache.without_datasets_cache(cache))
+    """Runs in the worker. The entry that it returns passes the builds on to its own workers."""
+    atexit.register(_until_exit.close)
+    _until_exit.enter_context(reaching_workers())
+    _until_exit.enter_context(hf_cache.without_datasets_cache(cache))
     loaders.forget_files(loaded)
     for build, handle, is_sure in logs:
-        file = _for_life.enter_context(os.fdopen(handle.detach(), "ab", buffering=0))
+        file = _until_exit.enter_context(os.fdopen(handle.detach(), "ab", buffering=0))
         watching.work_for(Log(build, file), is_sure=is_sure)
     return _Entry(package)
 
 
 def refuse_to_wait_for_parent(holder: Snapshot | None) -> None:
-    """A new worker runs the main script again. Its parent's build is then waiting for it."""
+    """Raises instead of deadlocking, in a worker that asks for the key that its parent holds.
+
+    That happens when a new worker runs a main script that has no `__main__` guard.
+    """
     for name in ("multiprocessing", "multiprocess"):
         process = getattr(sys.modules.get(name), "current_process", None)
         if holder and process and getattr(process(), "_inheriting", False):

@@ -1,1 +1,1 @@
-"""Datasets as files: their keys, where they live, and how they are made and collected."""
+"""The upkeep of a root: `importing`, `verification` and `collection`."""

@@ -1,6 +1,7 @@
 """Reads the directories that TensorFlow writes, without TensorFlow."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 
@@ -8,7 +9,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from snapreg._common import limits
-from snapreg._keys.sources import write_stamp
+from snapreg._keys.contents import outwait
+from snapreg._keys.digests import digest_bytes
+from snapreg._keys.sources import named_sources
 from snapreg._storage.base import Root
 from snapreg.errors import Damaged
 from snapreg.v1.resources_pb2 import File, Snapshot
@@ -43,8 +46,18 @@ def identity(parent: Root, name: str) -> str:
     data = _read(parent, f"{name}/{METADATA}")
     if not _is_distributed(data):
         return digest(data)  # it holds a random run id
-    stamp = write_stamp(parent.locate(f"{name}/{METADATA}"), data)
+    stamp = _write_stamp(parent.locate(f"{name}/{METADATA}"), data)
     return digest(data, stamp, str(parent.exists(f"{name}/DONE")))
+
+
+def _write_stamp(name: str, data: bytes) -> str:
+    """Tells one writing of a file from another of the same `data`. Stored ids are made of it."""
+    ((_, location, state, _),) = named_sources(name)[0].scan()
+    if isinstance(state, str):
+        return f"{state} {name}"
+    outwait([state.mtime])
+    place = os.path.realpath(os.path.dirname(location))
+    return f"{state.size} {state.mtime} {place} {digest_bytes(data)}"
 
 
 def describe(parent: Root, name: str) -> Snapshot:
