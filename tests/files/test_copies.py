@@ -11,9 +11,11 @@ import pytest
 
 import snapreg
 from snapreg._datasets import contents
+from snapreg.files import collection
 from snapreg.files.importing import import_paths
 from snapreg.files.verification import verify
 from snapreg_server.testing import Server
+from tests.support.calls import done, record
 from tests.support.jobs import Jobs, gc, kinds
 from tests.support.processes import eventually, server_command
 
@@ -48,6 +50,21 @@ def test_collecting_a_copy_leaves_the_originals_entries_standing(jobs, operator,
     assert kinds(verify(operator, copy)) == ["left", "left"]
     jobs.get("a", copy)
     assert kinds(gc(operator, original)) == ["kept", "kept"]
+
+
+@pytest.mark.parametrize("others", [0, 50], ids=["listed at once", "asked one by one"])
+def test_import_and_gc_see_other_volumes_in_a_registry_of_any_size(
+    jobs, operator, original, others
+):
+    source, retired = jobs.get("source", original), jobs.get("retired", original)
+    copy = copy_of(original)
+    (copy / ".snapreg-volume/id").write_text("another")
+    operator.invalidate(retired.snapshot.id)
+    operator.register(done("made"), volume="elsewhere", inputs=[source.snapshot.id])
+    operator.register_many([snapreg.Snapshot(record=record(str(n))) for n in range(others)])
+    assert kinds(import_paths(operator, copy)) == ["imported", "left"]
+    planned = collection.plan(operator, original, max_size=0).findings
+    assert {f.graph_hash: f.outcome for f in planned} == {"source": "spared", "retired": "delete"}
 
 
 def test_a_root_collected_by_another_path_is_no_copy(jobs, operator, original):
