@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,24 @@ def test_an_upload_is_no_input_of_the_next_part(
     rows = snapreg.rows(slow, range(2), root, registry=registry)
     parts = [registry.get_snapshot(each).snapshot for each in rows.snapshot.inputs]
     assert [recorded.read(open_root(root), part) for part in parts] == [[], []]
+
+
+def test_an_upload_is_no_input_of_another_threads_build(registry, s3_bucket, before_first_seal):
+    started, uploaded = threading.Event(), threading.Event()
+
+    @snapreg.cached(f"{s3_bucket}/threads", registry=registry, ignore=["started", "uploaded"])
+    def slow(directory):
+        started.set()
+        uploaded.wait(20)
+
+    def start_the_other():
+        time.sleep(0.05)
+        others.append(pool.submit(slow))
+        started.wait(20)
+
+    others = []
+    before_first_seal(start_the_other)
+    with ThreadPoolExecutor() as pool:
+        registry.materialize("a", f"{s3_bucket}/threads", writing("a"))
+        uploaded.set()
+    assert recorded.read(open_root(f"{s3_bucket}/threads"), others[0].result().snapshot) == []

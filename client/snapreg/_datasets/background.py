@@ -9,8 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 
-from snapreg._keys.watching import stand_apart
-
 _FORK_WAIT_SECONDS = 1.0
 
 _running: set[Task] = set()
@@ -42,7 +40,6 @@ class Task:
             raise self._error
 
     def _run(self, work: Callable[[], None]) -> None:
-        stand_apart()  # what it reads is no input of the next build
         try:
             work()
         except BaseException as error:

@@ -13,6 +13,7 @@ from snapreg._datasets.links import LinkedInputs
 from snapreg._keys.hf_cache import without_datasets_cache
 from snapreg._keys.keys import as_key
 from snapreg._keys.reads import Read, Recording
+from snapreg._keys.watching import stand_apart
 from snapreg._keys.workers import reaching_workers
 from snapreg._rpc.client import Claim, RegistryClient
 from snapreg._storage.base import LinkPolicy, Root
@@ -82,6 +83,13 @@ class Build:
 
         Any thread may call it.
         """
+        with stand_apart():  # an upload is no input of another thread's build
+            self._write()
+            won = self._finalize(timeout)
+        self._links.close()  # but a job that goes on without the registry keeps its inputs
+        return won
+
+    def _write(self) -> None:
         root, built = self._root, self.snapshot
         with self._tidying():
             self._output.seal()
@@ -91,9 +99,6 @@ class Build:
             layout.describe(root, built)  # its flush of the directory covers `data` too
             if self._claim._attempt.given_up:  # its task was cancelled while this thread went on
                 raise CancelledError
-        won = self._finalize(timeout)  # a job that goes on without the registry keeps its inputs
-        self._links.close()
-        return won
 
     def _finalize(self, timeout: float) -> bool:
         built = self.snapshot
@@ -184,7 +189,8 @@ class _Output:
         snapshot.content_digest = snapshot.content_digest or layout.content_digest(snapshot.files)
 
     def _store(self, workspace: str, may_stay: LinkPolicy | None) -> None:
-        self._snapshot.files.extend(self._root.seal(self._snapshot.path, workspace, may_stay))
+        with stand_apart():
+            self._snapshot.files.extend(self._root.seal(self._snapshot.path, workspace, may_stay))
 
 
 def _call(

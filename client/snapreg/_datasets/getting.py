@@ -5,37 +5,36 @@ import math
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from snapreg._datasets import (
     building,
-    explaining,
     layout,
     moves,
-    presence,
     progress,
     rebuilding,
     recorded,
     retirement,
     reuse,
+    using,
     views,
     volumes,
 )
 from snapreg._datasets.background import Task
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
+from snapreg._datasets.narration import Narrator
 from snapreg._keys.keys import Key, as_key
-from snapreg._keys.watching import note_inputs
 from snapreg._keys.workers import refuse_to_wait_for_parent
 from snapreg._rpc import claims
 from snapreg._rpc.client import Claim, RegistryClient, before_each_call
-from snapreg._rpc.retries import OUTAGE_TIMEOUT, new_id
+from snapreg._rpc.retries import OUTAGE_TIMEOUT
 from snapreg._rpc.session import Pin, release_all
 from snapreg._storage.base import Root
-from snapreg._storage.sealed import COPY_LABEL
-from snapreg.errors import Busy, Damaged, Error, InvalidArgument, LeaseLost, NotFound, Unavailable
-from snapreg.v1.registry_pb2 import ClaimSnapshotRequest, UndoReuseRequest
+from snapreg.errors import Busy, InvalidArgument, LeaseLost, NotFound, Unavailable
+from snapreg.v1.registry_pb2 import ClaimSnapshotRequest
 from snapreg.v1.resources_pb2 import Snapshot
 
 log = logging.getLogger("snapreg")
@@ -56,75 +55,12 @@ def get_all(
     recipes = [replace(recipe, key=as_key(recipe.key)) for recipe in recipes]
     getter = Getter(registry, root, timeout, on_unavailable)
     try:
-        with closing(getter.display):
+        with closing(getter.narrator):
             getter.get_all(dict(zip(hashes, recipes, strict=True)))
     except Exception:  # the caller gets no directory, and so could never release these
         getter.release()
         raise
     return [getter.found[graph_hash] for graph_hash in hashes]
-
-
-def get_existing(registry: RegistryClient, root: Root, graph_hash: str) -> Directory:
-    """A whole, pinned snapshot that this job could not build. Files added to it are not hidden."""
-    while volume := volumes.current(root):
-        request = ClaimSnapshotRequest(
-            graph_hash=graph_hash, volume=volume, reuse_only=True, include_files=True
-        )
-        try:
-            attempt = registry._run(claims.acquire(registry._session, request, 0))
-        except NotFound:
-            if retirement.recover_key(registry, root, graph_hash, volume):
-                continue
-            raise
-        _enter(registry, root, volume)
-        snapshot = attempt.snapshot
-        if not (problem := reuse.checked(registry, root, snapshot).problem):
-            return _directory(registry, root, root.locate(snapshot.path), snapshot, attempt.pin)
-        _give_back(registry, snapshot, attempt.pin, reuse_only=True)
-        if volumes.current(root) == volume and not retirement.recover_key(
-            registry, root, graph_hash, volume
-        ):
-            raise Damaged(f"snapshot {snapshot.id} is damaged, and now invalid: {problem}")
-    raise NotFound(f"{root.uri} holds no snapshots")
-
-
-def _give_back(
-    registry: RegistryClient, snapshot: Snapshot, pin: Pin | None, *, reuse_only: bool
-) -> None:
-    """The registry gave this snapshot for reuse, and it turned out to be of no use."""
-    request = UndoReuseRequest(
-        snapshot_id=snapshot.id, run_id=registry.run_id, reuse_only=reuse_only, request_id=new_id()
-    )
-    with suppress(Error):  # only the counts would lose by it
-        registry._run(registry._session.call("UndoReuse", request))
-    if pin:
-        pin.release()
-
-
-def _enter(registry: RegistryClient, root: Root, volume: str) -> None:
-    """What a job does on first using a root, once the registry has answered it."""
-    if presence.announce(registry, root, volume):
-        with suppress(OSError):  # only `lookup` would lose by it
-            moves.follow_once(registry, root, volume)
-
-
-def _directory(
-    registry: RegistryClient,
-    root: Root,
-    location: str,
-    snapshot: Snapshot,
-    pin: Pin | None,
-    for_whole: bool = False,
-) -> Directory:
-    directory = Directory(location)
-    directory.snapshot, directory._pin, directory._source = snapshot, pin, (registry._session, root)
-    snapshot.uri = f"{root.uri}/{snapshot.path}"
-    if for_whole:
-        return directory
-    note_inputs(snapshot.labels.get(COPY_LABEL, snapshot.id))
-    if snapshot.finalized_at:  # the registry has them, and they would weigh on every pickle
-        snapshot.ClearField("files")
-    return directory
 
 
 class Getter:
@@ -155,10 +91,7 @@ class Getter:
         self._waiting_since: dict[str, int] = {}  # by graph hash, across one key's claims
         self._further: dict[str, Key] = {}  # for a key whose snapshot read other files
         self._rebuild = rebuilding.Rebuild(registry, root)
-        self.display = progress.Display()
-        self.tally: progress.Tally | None = None  # is told of each build and wait
-        self.explained = False  # one line says why, however many are built
-        self.subject: Recipe | None = None  # what to explain, if not the first that is built
+        self.narrator = Narrator(registry, self._further)
         self.found: dict[str, Directory] = {}
 
     def get_all(self, recipes: dict[str, Recipe]) -> None:
@@ -167,8 +100,10 @@ class Getter:
             return self._get_each(recipes)
         name = next(iter(recipes.values())).name
         title = f"{len(recipes):,} datasets" + f" named {name!r}" * bool(name)
-        self.tally = progress.Tally(title, len(recipes), lambda: min(len(self.found), len(recipes)))
-        with self.tally.shown():
+        tally = self.narrator.tally = progress.Tally(
+            title, len(recipes), lambda: min(len(self.found), len(recipes))
+        )
+        with tally.shown():
             return self._get_each(recipes)
 
     def _get_each(self, recipes: dict[str, Recipe]) -> None:
@@ -186,7 +121,7 @@ class Getter:
     def get(self, recipe: Recipe, wait: float) -> Directory:
         """Raises `Busy` after waiting that long, and `NotFound` if it may only reuse."""
         graph_hash = layout.graph_hash_of(recipe.key)
-        with closing(self.display):
+        with closing(self.narrator):
             if busy := self._get(graph_hash, replace(recipe, key=as_key(recipe.key)), wait):
                 raise busy
         return self.found[graph_hash]
@@ -238,14 +173,13 @@ class Getter:
             if self.offline:
                 if recipe.reuse_only:
                     raise NotFound("the registry cannot be reached")
-                if self.tally:
-                    self.tally.show("building")
+                self.narrator.building()
                 built = building.build_unregistered(self._registry, self._root, recipe)
                 self._add(graph_hash, built, None)
                 continue
             try:
                 claim = self._claim(graph_hash, recipe, min(wait, self.wait_left))
-                self.display.close()
+                self.narrator.close()
                 if not claim.granted:
                     self._reuse(recipe, claim)
                     continue
@@ -264,12 +198,6 @@ class Getter:
         return None
 
     def _claim(self, graph_hash: str, recipe: Recipe, wait: float) -> Claim:
-        def show(holder: Snapshot) -> None:
-            doing = f"waiting for {claims.writer_of(holder)} to build"
-            self.display.show(f"{doing} {recipe.title}", holder.writer.progress)
-            if self.tally:
-                self.tally.show(doing)
-
         request = ClaimSnapshotRequest(
             graph_hash=graph_hash,
             volume=self.volume,
@@ -287,6 +215,7 @@ class Getter:
             self._outage_timeout, self.wait_left + self._registry._session.settings.timeout
         )
         try:
+            show = partial(self.narrator.waiting, recipe)
             plan = claims.acquire(registry._session, request, wait, show, outage_timeout)
             return Claim(registry, registry._run(plan))
         finally:
@@ -297,34 +226,32 @@ class Getter:
 
     def _reuse(self, recipe: Recipe, claim: Claim) -> None:
         snapshot, pin = claim.snapshot, claim._attempt.pin
-        _enter(self._registry, self._root, self.volume)
+        using.enter(self._registry, self._root, self.volume)
         condition = reuse.checked(self._registry, self._root, snapshot)
         if condition.problem:
             log.warning("snapshot %s cannot be used: %s", snapshot.id, condition.problem)
             self.volume = volumes.current(self._root) or self.volume
-            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
+            using.give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         if key := recorded.further_key(self._root, as_key(recipe.key), snapshot):
             self._further[snapshot.record.graph_hash] = key
-            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
+            using.give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         if recipe.is_rebuild and self._rebuild.retire_if_old(snapshot):
-            _give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
+            using.give_back(self._registry, snapshot, pin, reuse_only=recipe.reuse_only)
             return
         moves.return_home(self._registry, self._root, snapshot)
         condition.has_additions &= recipe.lists_files
         location = views.clean_location(self._root, snapshot, condition)
-        self._add(snapshot.record.graph_hash, snapshot, pin, location or "")
+        self._add(graph_hash := snapshot.record.graph_hash, snapshot, pin, location or "")
         if location is None:
-            self.found[snapshot.record.graph_hash] = self.found[
-                snapshot.record.graph_hash
-            ]._cached()
+            self.found[graph_hash] = self.found[graph_hash]._cached()
 
     def _recover(self, recipe: Recipe, claim: Claim) -> bool:
         """Gives the claim up if an earlier snapshot of its key turns out to be whole here."""
         registry, key = self._registry, claim.snapshot.record.graph_hash
         try:
-            _enter(registry, self._root, self.volume)
+            using.enter(registry, self._root, self.volume)
             if claim._attempt.is_first:
                 return False
             if recipe.is_rebuild:
@@ -342,9 +269,8 @@ class Getter:
         with self._holding(claim):
             # A build may look up the ones before it.
             with before_each_call(self._wait_for_finishing):
-                self.explain(recipe, claim.snapshot.created_at)
-                if self.tally:
-                    self.tally.show("building")
+                self.narrator.explain(recipe, self.volume, claim.snapshot.created_at)
+                self.narrator.building()
                 build.run()
             if in_background:
                 task = Task(lambda: self._finish(build, claim))
@@ -389,16 +315,9 @@ class Getter:
         self, graph_hash: str, snapshot: Snapshot, pin: Pin | None, location: str = ""
     ) -> None:
         location = location or self._root.locate(snapshot.path)
-        self.found[graph_hash] = _directory(
+        self.found[graph_hash] = using.directory(
             self._registry, self._root, location, snapshot, pin, self._for_whole
         )
-
-    def explain(self, recipe: Recipe, claimed_at: int = 0) -> None:
-        if not self.explained:
-            self.explained, recipe = True, self.subject or recipe
-            while further := self._further.get(layout.graph_hash_of(recipe.key)):
-                recipe = replace(recipe, key=further)
-            explaining.explain(self._registry, recipe, self.volume, claimed_at)
 
     def go_offline(self, error: Unavailable) -> None:
         if not self._may_go_offline:

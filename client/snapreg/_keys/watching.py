@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from types import FrameType
 from typing import Any
 
@@ -69,9 +69,9 @@ def lent_to(logs: list[Log]) -> Iterator[None]:
         _started_by[thread] = before
 
 
-def stand_apart() -> None:
+def stand_apart() -> Token[bool]:
     """Keeps this thread's reads out of other threads' builds, as when it trains during one."""
-    _apart.set(True)
+    return _apart.set(True)  # in `with`, only for that block
 
 
 def is_apart() -> bool:

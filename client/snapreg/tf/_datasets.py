@@ -12,7 +12,8 @@ from snapreg._client import Client
 from snapreg._datasets import parts
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
-from snapreg._datasets.getting import get_all, get_existing
+from snapreg._datasets.existing import get_existing
+from snapreg._datasets.getting import get_all
 from snapreg._datasets.materialize import with_part_label
 from snapreg._datasets.recorded import further_key, shared_memo
 from snapreg._default import client_or_default

@@ -85,9 +85,9 @@ class Assembly:
         self._checked_at = time.time_ns() - _LAG
         self._title = f"the parts of {plan.name!r}" if plan.name else "parts"
         self._tally = progress.Tally(self._title, plan.count, self._parts.__len__)
-        self._getter.tally = self._tally
+        self._getter.narrator.tally = self._tally
         if plan.key:  # otherwise the whole's key would take reading every input
-            self._getter.subject = Recipe(plan.key(), id, plan.name, plan.labels)
+            self._getter.narrator.subject = Recipe(plan.key(), id, plan.name, plan.labels)
 
     def get(self) -> Whole:
         if not (whole := self._reuse()):
@@ -226,7 +226,7 @@ class Assembly:
         if self._getter.offline:
             self._try(index)
             return None
-        self._getter.explain(recipe)
+        self._getter.narrator.explain(recipe, self._getter.volume)
         self._tally.show("building")
         expected = str.__str__(recipe.key), getattr(recipe.key, "ingredients", {})
         task = self._plan.portable(index), expected, self._plan.name, self._plan_label, index
@@ -304,7 +304,7 @@ class Assembly:
             rebuild=self._is_rebuild(),
             reads=sorted(self._reads.values()),
         )
-        self._getter.tally = None  # listing the parts is no news
+        self._getter.narrator.tally = None  # listing the parts is no news
         directory = self._getter.get(recipe, math.inf)
         if not directory.snapshot.finalized_at:
             return Whole(directory, parts)

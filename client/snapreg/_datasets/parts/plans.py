@@ -7,7 +7,7 @@ from snapreg._common.parts import PART_OF_LABEL
 from snapreg._datasets import wholes
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory
-from snapreg._datasets.getting import get_existing
+from snapreg._datasets.existing import get_existing
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
 from snapreg.errors import InvalidArgument

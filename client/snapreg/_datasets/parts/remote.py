@@ -41,7 +41,7 @@ def work(
             "Give it the same code, files, libraries and working directory."
         )
     getter = Getter(registry, root, 0, "raise")
-    getter.explained = True  # by the job that sent it
+    getter.narrator.has_explained = True  # by the job that sent it
     try:
         getter.get(recipe, 0).release()
     except Busy:
