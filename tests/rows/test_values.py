@@ -280,7 +280,7 @@ def test_rows_that_disagree_name_the_input_and_the_column(make, together, first,
         ([{1: 2}], "has the key 1"),
         ([{}], "has no columns"),
         ([(1, 2)], "is a tuple"),
-        (None, "is a NoneType"),
+        (None, "is of type NoneType"),
     ],
 )
 def test_what_cannot_be_stored_is_refused(make, result, message):

@@ -129,7 +129,7 @@ def _items(result: Any) -> Iterable[Any]:
     if isinstance(result, Mapping | pa.RecordBatch | pa.Table):
         return [result]
     if not isinstance(result, Iterable):
-        raise fields.Mismatch(f"is a {type(result).__name__}. Yield dicts, or Arrow batches")
+        raise fields.Mismatch(f"is of type {type(result).__name__}. Yield dicts, or Arrow batches")
     return result
 
 

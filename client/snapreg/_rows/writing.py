@@ -73,7 +73,7 @@ class Writer:
         elif isinstance(item, pa.RecordBatch):
             self._add_batch(item)
         elif not isinstance(item, Mapping):
-            raise Mismatch(f"is a {type(item).__name__}. Yield dicts, or Arrow batches")
+            raise Mismatch(f"is of type {type(item).__name__}. Yield dicts, or Arrow batches")
         elif not item:
             raise Mismatch("has no columns")
         else:

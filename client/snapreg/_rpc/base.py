@@ -64,7 +64,7 @@ class BaseClient:
 
     @classmethod
     def _on[C: BaseClient](cls: type[C], session: Session) -> C:
-        """Another face of the same client."""
+        """A client of this class that shares another's claims and pins."""
         client = cls.__new__(cls)
         client._open(session)
         return client

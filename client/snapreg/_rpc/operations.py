@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial
+from itertools import batched
 from typing import Any
 
 from google.protobuf.message import Message
@@ -63,7 +64,7 @@ def lookup_many(
     if isinstance(graph_hashes, str):
         raise TypeError("expected a list of graph hashes, not one string")
     found: dict[str, Snapshot] = {}
-    for batch in batches(list(graph_hashes)):
+    for batch in batches(graph_hashes):
         while batch:
             request = rpc.BatchLookupByGraphHashRequest(graph_hashes=batch, volume=volume)
             response = yield from session.call("BatchLookupByGraphHash", request)
@@ -169,5 +170,5 @@ def list_runs(session: Session, page_size: int) -> Pages[Run]:
     return Pages(session, "ListRuns", rpc.ListRunsRequest(page_size=page_size), "runs")
 
 
-def batches[T](items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + limits.BATCH] for start in range(0, len(items), limits.BATCH))
+def batches[T](items: Iterable[T]) -> Iterator[Sequence[T]]:
+    return batched(items, limits.BATCH, strict=False)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from itertools import batched
 
 from snapreg._common import limits
 from snapreg._rpc.retries import new_id
@@ -36,8 +37,7 @@ class Pins:
                 self.unknown.discard(snapshot_id)
                 self._released_at[snapshot_id] = math.inf
                 unused.append(snapshot_id)
-        for start in range(0, len(unused), limits.BATCH):
-            ids = unused[start : start + limits.BATCH]
+        for ids in batched(unused, limits.BATCH, strict=False):
             self.releases.append(
                 ReleasePinsRequest(
                     execution_id=execution_id or new_id(), snapshot_ids=ids, request_id=new_id()

@@ -45,9 +45,7 @@ class Store:
             if self._kind.async_impl:  # these take calls from any thread, and retry by themselves
                 return _fresh(self._kind(**self._options), request)
             return self._in_turn(request)
-        except OSError:
-            raise
-        except Error:
+        except OSError, Error:
             raise
         except Exception as error:  # gcsfs, adlfs, botocore and paramiko have classes of their own
             text = f"{type(error).__name__}: {error}"
