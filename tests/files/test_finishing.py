@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 
 import snapreg
 import snapreg.aio
-from snapreg._datasets import building, recorded
+from snapreg._datasets import building, getting, recorded
 from snapreg._storage import sealing
 from snapreg._storage.roots import open_root
 from tests.support import needs
@@ -127,6 +128,16 @@ def test_ctrl_c_does_not_wait_for_the_flush(registry, tmp_path, before_first_sea
         registry.materialize_many({"a": writing("a"), "b": interrupted}, tmp_path / "root")
     assert [each.state for each in registry.list_snapshots()] == [snapreg.ABANDONED] * 2
     go_on.set()
+
+
+def test_an_exit_in_the_next_build_keeps_the_first(
+    registry, tmp_path, before_first_seal, monkeypatch
+):
+    monkeypatch.setattr(getting, "BRIEF_SECONDS", 20)
+    before_first_seal(lambda: time.sleep(0.2))
+    with pytest.raises(SystemExit):
+        registry.materialize_many({"a": writing("a"), "b": sys.exit}, tmp_path / "root")
+    assert registry.lookup("a")
 
 
 def test_an_upload_is_no_input_of_the_next_part(

@@ -279,7 +279,7 @@ def test_rows_that_disagree_name_the_input_and_the_column(make, together, first,
         ([{"x": np.array(["a"])}], "'x' holds an array of <U1"),
         ([{1: 2}], "has the key 1"),
         ([{}], "has no columns"),
-        ([(1, 2)], "is a tuple"),
+        ([(1, 2)], "is of type tuple"),
         (None, "is of type NoneType"),
     ],
 )

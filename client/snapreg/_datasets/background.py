@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 
-_FORK_WAIT_SECONDS = 1.0
+BRIEF_SECONDS = 1.0  # how long a fork or an exit waits for one
 
 _running: set[Task] = set()
 
@@ -51,7 +51,7 @@ def _before_fork() -> None:
     """A child must not inherit a lock that one of these holds. None delays more than one fork."""
     with suppress(KeyError):
         while True:
-            _running.pop().wait(_FORK_WAIT_SECONDS)
+            _running.pop().wait(BRIEF_SECONDS)
 
 
 os.register_at_fork(before=_before_fork)

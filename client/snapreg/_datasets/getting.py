@@ -22,7 +22,7 @@ from snapreg._datasets import (
     views,
     volumes,
 )
-from snapreg._datasets.background import Task
+from snapreg._datasets.background import BRIEF_SECONDS, Task
 from snapreg._datasets.building import Recipe
 from snapreg._datasets.directory import Directory, OnUnavailable
 from snapreg._datasets.narration import Narrator
@@ -154,7 +154,8 @@ class Getter:
             self._wait_for_finishing()  # the next job can use it
             raise
         except BaseException as stop:  # Ctrl-C does not wait for a long upload
-            for claim, _ in self._finishing.values():
+            for claim, task in self._finishing.values():
+                task.wait(BRIEF_SECONDS)
                 self._registry._run(claim._attempt.leave(stop))
             raise
 
