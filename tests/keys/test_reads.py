@@ -1,7 +1,9 @@
 """Files that a build turns out to read. Their names are spelt backwards, so no key holds them."""
 
+import asyncio
 import glob
 import json
+import multiprocessing.pool
 import os
 import pickle
 import shutil
@@ -119,6 +121,34 @@ def test_an_ignored_variable_does_not_hide_a_directory_of_its_name(cached):
     for contents in "ab":
         Path("data/text").write_text(contents)
         assert text(build(contents)) == contents
+
+
+def command_in_an_executor(directory):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(subprocess.check_call, ["cp", secret(), f"{directory}/text"]).result()
+
+
+def command_in_a_pool(directory):
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        pool.map(os.system, [f"cp {secret()} {directory}/text"])
+
+
+def command_under_asyncio(directory):
+    async def run():
+        await (await asyncio.create_subprocess_exec("cp", secret(), f"{directory}/text")).wait()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    "build", [command_in_an_executor, command_in_a_pool, command_under_asyncio]
+)
+def test_a_command_counts_whoever_runs_it_for_the_build(cached, build):
+    get = cached()(build)
+    for contents in "ab":
+        secret().write_text(contents)
+        assert text(get()) == contents
+    assert get() == get()
 
 
 def link_a_directory(directory):

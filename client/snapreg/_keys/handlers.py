@@ -23,11 +23,20 @@ from snapreg._storage.sealed import holding
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
 _WORD = re.compile(r"""[^\s'"<>|;&=]+""")
+# They make calls that the user's code handed them, as in `pool.map(os.system, commands)`.
+_RUNNERS = {
+    *("concurrent.futures.thread", "concurrent.futures.process", "threading", "joblib.parallel"),
+    *("multiprocessing.pool", "multiprocess.pool", "asyncio.unix_events"),
+}
 
 
 @functools.cache
 def _is_users(module: str) -> bool:
     return bool(module) and library_of(module) is None
+
+
+def _acts_for_user(caller: str) -> bool:
+    return caller in _RUNNERS or _is_users(caller)
 
 
 def _text(value: Any) -> str:
@@ -84,11 +93,11 @@ def _on_listing(log: Log, caller: str, helpers: list[str], path: Any) -> None:
 def _on_glob(
     log: Log, caller: str, _: list[str], pattern: Any, __: Any, root: Any, ___: Any
 ) -> None:
-    _note_pattern(log, _text(root or ""), _text(pattern), _is_users(caller))
+    _note_pattern(log, _text(root or ""), _text(pattern), _acts_for_user(caller))
 
 
 def _on_path_glob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
-    _note_pattern(log, str(path), str(pattern), _is_users(caller))
+    _note_pattern(log, str(path), str(pattern), _acts_for_user(caller))
 
 
 def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> None:
@@ -100,7 +109,7 @@ def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> N
 
 
 def _on_stat(log: Log, caller: str, helpers: list[str], path: Any) -> None:
-    if _is_users(caller):  # a library also looks at its locks, logs and caches
+    if _acts_for_user(caller):  # a library also looks at its locks, logs and caches
         if _called(helpers) in _PRESENCE:
             log.note("path", _text(path))
         elif _called(helpers) in ("", "stat", "getsize"):
@@ -109,7 +118,7 @@ def _on_stat(log: Log, caller: str, helpers: list[str], path: Any) -> None:
 
 def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     reads_tables = caller.startswith(("pyarrow.", "pandas.io."))
-    if helpers or not (reads_tables or _is_users(caller)):
+    if helpers or not (reads_tables or _acts_for_user(caller)):
         return
     path = os.path.expanduser(_text(path))
     if not os.path.isdir(path):
@@ -124,7 +133,7 @@ def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
 
 
 def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: Any = None) -> None:
-    if not _is_users(caller):
+    if not _acts_for_user(caller):
         return
     given = [command] if isinstance(command, str | bytes | os.PathLike) else command
     texts = list(map(_text, given))
@@ -179,7 +188,7 @@ def _on_symlink(log: Log, caller: str, helpers: list[str], source: Any, link: An
 
 def _on_readlink(log: Log, caller: str, _: list[str], path: Any) -> None:
     """After `Path.resolve()`, the files are opened by a name that no longer follows the link."""
-    if _is_users(caller):
+    if _acts_for_user(caller):
         log.note("link", _text(path))
 
 
