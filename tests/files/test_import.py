@@ -339,3 +339,13 @@ def test_a_pipeline_is_reused_after_its_registry_was_lost(tf, registry, fresh, t
     assert numbers(snapreg.tf.snapshot(pipeline, tmp_path, registry=fresh)) == numbers(pipeline)
     assert sum(snapshot.reuse_count for snapshot in fresh.list_snapshots()) == 1
     assert contents(tmp_path) == before
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_an_element_spec_of_any_bytes_is_read_back(tmp_path):
+    snapshot, root = snapreg.Snapshot(id="0" * 32), open_root(tmp_path)
+    snapshot.record.graph_hash, snapshot.metadata.element_spec = "a", bytes(range(256))
+    snapshot.path = layout.data_of(snapshot)
+    root.make_directory(snapshot.path)
+    layout.describe(root, snapshot)
+    assert layout.description(root, layout.directory_of(snapshot)) == snapshot

@@ -79,6 +79,10 @@ def description(root: Root, directory: str) -> Snapshot:
             raise Error(
                 f"{root.uri}/{path} has layout {layout!r}, not {LAYOUT!r}. Upgrade snapreg."
             )
+        # protobuf writes standard base64, but reads it as URL-safe, of which Python 3.15 warns.
+        match fields["snapshot"]:
+            case {"metadata": {"element_spec": str(spec)} as metadata}:
+                metadata["element_spec"] = spec.replace("+", "-").replace("/", "_")
         snapshot = ParseDict(fields["snapshot"], Snapshot(), ignore_unknown_fields=True)
     except (
         FileNotFoundError,
