@@ -151,6 +151,33 @@ def test_a_command_counts_whoever_runs_it_for_the_build(cached, build):
     assert get() == get()
 
 
+@pytest.mark.parametrize("command", ["cat {}/*", "find {} -type f -exec cat {{}} +"])
+def test_a_directory_or_pattern_in_a_command_is_an_input(cached, command):
+    @cached()
+    def get(directory):
+        os.system(
+            f"{command.format(secret('war'))} | sort > {directory}/text; ls . /tmp >/dev/null"
+        )
+
+    secret("war").mkdir()
+    for name, contents, due in [("1", "a\n", "a"), ("1", "b\n", "b"), ("2", "c\n", "bc")]:
+        (secret("war") / name).write_text(contents)
+        assert "".join(text(get()).split()) == due
+    before = get()
+    Path("unrelated").touch()
+    assert get() == before
+
+
+def test_a_commands_other_words_are_not_stored(cached):
+    @cached()
+    def build(directory):
+        os.system(
+            f"echo 'https://host/file?token=hunter2' s/a*/b/ {directory}/* > {directory}/text"
+        )
+
+    assert reads(build()) == []
+
+
 def link_a_directory(directory):
     os.symlink(secret("war").absolute(), f"{directory}/raw")
 

@@ -17,6 +17,7 @@ from snapreg._keys.files import READ_EVENT
 from snapreg._keys.libraries import library_of
 from snapreg._keys.log import Log
 from snapreg._keys.looking import matches_of, signature_of
+from snapreg._keys.mentions import is_pattern, is_too_general
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
 
@@ -139,8 +140,22 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
     texts = list(map(_text, given))
     for word in {*texts, *_WORD.findall(" ".join(texts))}:
         path = os.path.join(_text(directory or ""), word)
-        if os.path.isfile(path) and not (os.path.isabs(word) and os.access(path, os.X_OK)):
-            log.note("possible file", path)
+        if os.path.isfile(path):
+            if not (os.path.isabs(word) and os.access(path, os.X_OK)):
+                log.note("possible file", path)
+        elif os.path.isdir(path):
+            if not is_too_general(word) and not log.overlaps_output(path):
+                _note_tree(log, path)
+        elif is_pattern(word) and not is_too_general(os.path.dirname(word)):
+            if matches_of(path):  # or it is other text, which may hold a secret
+                _note_pattern(log, _text(directory or ""), word, with_files=True)
+
+
+def _note_tree(log: Log, directory: str) -> None:
+    if holding(absolute(directory)):  # a snapshot counts by its id, and so need not be searched
+        log.note("listing", directory)
+    else:
+        _note_pattern(log, directory, "**", with_files=True)
 
 
 def _on_popen(log: Log, caller: str, helpers: list[str], _: Any, *arguments: Any) -> None:
@@ -179,10 +194,7 @@ def _on_symlink(log: Log, caller: str, helpers: list[str], source: Any, link: An
     if log.is_output(link):
         source = absolute(os.path.join(os.path.dirname(link), _text(source)))
         if os.path.isdir(source):
-            if holding(source):  # a snapshot counts by its id, and so need not be searched
-                log.note("listing", source)
-            else:
-                _note_pattern(log, source, "**", with_files=True)
+            _note_tree(log, source)
     _on_link(log, caller, helpers, source)
 
 

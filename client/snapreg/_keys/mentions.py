@@ -15,6 +15,14 @@ _PATTERN = re.compile(r"[^*?\[]*[^*?\[/]/[^*?\[]*[*?\[].*")  # with a directory 
 _MANY = 64
 
 
+def is_too_general(text: str) -> bool:
+    return bool(_TOO_GENERAL.fullmatch(text))
+
+
+def is_pattern(text: str) -> bool:
+    return bool(_PATTERN.fullmatch(text))
+
+
 class Mentions:
     """Lists the working directory once, since a vocabulary has too many words to `stat` each."""
 
@@ -32,7 +40,7 @@ class Mentions:
         return found
 
     def _is_path(self, text: str) -> bool:
-        if len(text) > 4096 or "\0" in text or "\n" in text or _TOO_GENERAL.fullmatch(text):
+        if len(text) > 4096 or "\0" in text or "\n" in text or is_too_general(text):
             return False
         if is_remote(text):
             return is_store(text)
@@ -40,7 +48,7 @@ class Mentions:
         first = path.partition("/")[0]
         if first not in ("", ".", "..", "~") and first not in self._here:
             return False
-        return os.path.exists(os.path.expanduser(path)) or bool(_PATTERN.fullmatch(path))
+        return os.path.exists(os.path.expanduser(path)) or is_pattern(path)
 
 
 class _Names:
