@@ -3,12 +3,12 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from snapreg.errors import Unavailable
 from snapreg_server.store.dialects import Dialect
 from snapreg_server.store.session import Clock, Session
+from snapreg_server.store.threads import Threads
 from snapreg_server.store.transaction import Transaction
 from snapreg_server.store.writer import Writer
 
@@ -21,7 +21,7 @@ class Database:
         self.dialect = dialect
         self.clock = clock
         self._writer = Writer(dialect, clock, committed)
-        self._readers = ThreadPoolExecutor(_READERS, "snapreg-reader")
+        self._readers = Threads(_READERS, "snapreg-reader")
         self._idle: list[Session] = []  # the one used last is used next, while its cache is warm
         self._closed = threading.Event()
         loop = asyncio.get_running_loop()
@@ -34,7 +34,7 @@ class Database:
         """Sees every acknowledged write. A query is `heavy` unless an index bounds its work."""
         if self.dialect.in_process and not heavy:
             return self._read(query)
-        return await asyncio.get_running_loop().run_in_executor(self._readers, self._read, query)
+        return await self._readers.run(self._read, query)
 
     async def write[T](
         self, mutation: Callable[[Transaction], T], *, urgent: bool = False, heavy: bool = False
@@ -51,7 +51,7 @@ class Database:
 
     async def close(self) -> None:
         self._closed.set()
-        await asyncio.to_thread(self._readers.shutdown)
+        await self._readers.close()
         await asyncio.to_thread(self._listener.join)
         for session in self._idle:
             session.close()

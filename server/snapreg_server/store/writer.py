@@ -3,7 +3,6 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
@@ -12,6 +11,7 @@ from typing import Any
 from snapreg.errors import Error
 from snapreg_server.store.dialects import Dialect
 from snapreg_server.store.session import Clock
+from snapreg_server.store.threads import Threads
 from snapreg_server.store.transaction import Transaction
 
 # Bounds how long a heartbeat can wait behind one transaction.
@@ -38,7 +38,7 @@ class Writer:
         self._urgent: OrderedDict[asyncio.Future[Any], _Job] = OrderedDict()
         self._ordinary: OrderedDict[asyncio.Future[Any], _Job] = OrderedDict()
         self._draining: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "snapreg-writer")
+        self._thread = Threads(1, "snapreg-writer")
         self._tx: Transaction | None = None
 
     def submit[T](
@@ -61,7 +61,7 @@ class Writer:
             await self._draining
         if self._tx:
             self._tx.close()
-        self._thread.shutdown()
+        await self._thread.close()
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
@@ -117,16 +117,15 @@ class Writer:
             await asyncio.sleep(0.002)
 
     async def _run(self, batch: list[_Job]) -> int:
-        in_thread = asyncio.get_running_loop().run_in_executor
         try:
             if self._dialect.in_process and not batch[-1].heavy:
                 # Short SQLite statements take less time than passing the GIL back and forth.
                 tx = self._apply(batch)
-                await in_thread(self._thread, tx.commit)
+                await self._thread.run(tx.commit)
             else:
-                tx = await in_thread(self._thread, self._apply_and_commit, batch)
+                tx = await self._thread.run(self._apply_and_commit, batch)
         except Exception:
-            await in_thread(self._thread, self._recover)
+            await self._thread.run(self._recover)
             raise
         return tx.status.revision
 
