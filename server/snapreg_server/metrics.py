@@ -1,6 +1,5 @@
 """What a server counts. A call adds to a few numbers; a scrape does the rest."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -32,7 +31,6 @@ class Metrics:
     def __init__(self, registry: Registry) -> None:
         self.calls: dict[str, Calls] = {}
         self._registry = registry
-        self._loop = asyncio.get_running_loop()
         self._collectors = CollectorRegistry()
         self._collectors.register(self)
         ProcessCollector(registry=self._collectors)
@@ -59,7 +57,8 @@ class Metrics:
         yield CounterMetricFamily(
             "snapreg_takeovers", "Claims taken from a lapsed or stalled writer.", claims["takeover"]
         )
-        waiters, streams = asyncio.run_coroutine_threadsafe(self._open(), self._loop).result()
+        waiters = sum(self._registry.signals.waiters().values())
+        streams = self._registry.presence.streams
         yield GaugeMetricFamily("snapreg_waiters", "Claims waiting for a writer.", waiters)
         yield GaugeMetricFamily("snapreg_streams", "Open Exchange streams.", streams)
         yield GaugeMetricFamily("snapreg_watchers", "Open watches.", self.calls["Watch"].running)
@@ -75,9 +74,6 @@ class Metrics:
                 counts.add_metric([method, code], count)
             running.add_metric([method], calls.running)
         yield from (counts, running)
-
-    async def _open(self) -> tuple[int, int]:
-        return sum(self._registry.signals.waiters().values()), self._registry.presence.streams
 
 
 def _counters(name: str, meaning: str, label: str, counts: dict[str, int]) -> Metric:

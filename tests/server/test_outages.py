@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
-from sqlalchemy import bindparam, select, text
+from sqlalchemy import text
 
 import snapreg
 from snapreg.v1.registry_pb2 import CLAIM_OUTCOME_BUSY, CLAIM_OUTCOME_GRANTED
 from snapreg.v1.resources_pb2 import EXECUTION_STATE_LIVE
-from snapreg_server.store import runs, status, tables
+from snapreg_server.store import runs, status
 from snapreg_server.store.database import Database
 from snapreg_server.store.dialects import Postgres, dialect_for
 from snapreg_server.store.session import SECOND, Clock
@@ -127,19 +127,6 @@ def test_a_failed_write_is_not_blamed_on_the_read_that_it_travelled_with(databas
     )
     assert (first, reader) == (None, "a")
     assert type(failed).__name__ in ("IntegrityError", "UniqueViolation")
-
-
-def test_a_list_may_be_given_to_a_statement(database):
-    c = tables.runs.c
-    given, fixed = (select(c.id).where(c.id.in_(ids)) for ids in (bindparam("ids"), ["b", "z"]))
-    results = run_together(
-        database,
-        lambda tx: runs.add(tx, "abc"),
-        lambda tx: sorted(tx.all(given, ids=["a", "c"])),
-        lambda tx: tx.all(given, ids=[]),
-        lambda tx: tx.all(fixed),
-    )
-    assert results[1:] == [[("a",), ("c",)], [], [("b",)]]
 
 
 def test_a_faulty_statement_is_no_outage(database):

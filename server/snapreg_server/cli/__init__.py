@@ -6,7 +6,9 @@ from typing import Any
 import click
 
 from snapreg.errors import Error
-from snapreg_server.cli import credentials, maintenance, serve
+from snapreg_server.cli.credentials import credentials
+from snapreg_server.cli.maintenance import backup, migrate, prune, restore
+from snapreg_server.cli.serve import serve
 
 
 class _Commands(click.Group):
@@ -17,9 +19,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(
-    cls=_Commands, commands=[*serve.COMMANDS, *maintenance.COMMANDS, *credentials.COMMANDS]
-)
+@click.group(cls=_Commands, commands=[serve, migrate, backup, restore, prune, credentials])
 @click.version_option(package_name="snapreg")
 def main() -> None:
     """Run and look after a snapreg registry."""

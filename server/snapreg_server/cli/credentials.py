@@ -42,6 +42,3 @@ def credentials(directory: Path, hosts: tuple[str, ...]) -> None:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-COMMANDS = [credentials]

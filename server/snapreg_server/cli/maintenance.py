@@ -107,6 +107,3 @@ def _amounts(counts: Counter[str]) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-COMMANDS = [migrate, backup, restore, prune]

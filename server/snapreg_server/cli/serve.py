@@ -70,6 +70,3 @@ async def _serve(settings: Settings) -> None:
             f"dashboard {scheme}://{server.http_address}/, database {dialect}"
         )
         await stop.wait()
-
-
-COMMANDS = [serve]

@@ -56,12 +56,6 @@ _CLAIMS = (
     .limit(bindparam("limit"))
 )
 _OPEN_EXECUTIONS = select(executions).where(IS_OPEN, among(executions.c.run_id, "run_ids"))
-_LATEST_EXECUTION = (
-    select(executions)
-    .where(executions.c.run_id == bindparam("run_id"))
-    .order_by(executions.c.started_at.desc())
-    .limit(1)
-)
 
 
 class Match(NamedTuple):
@@ -98,11 +92,6 @@ def claims(db: Session) -> tuple[list[tuple[Lease, Snapshot]], bool]:
     rows, cut = db.page(_CLAIMS, limit=limits.BATCH + 1)
     found = [(Lease(*row[:-1]), unpack(row[-1])[0]) for row in rows[: limits.BATCH]]
     return found, cut or len(rows) > limits.BATCH
-
-
-def latest_execution(db: Session, run_id: str) -> Lease | None:
-    row = db.one(_LATEST_EXECUTION, run_id=run_id)
-    return Lease(*row) if row else None
 
 
 def open_executions(db: Session, run_ids: Sequence[str]) -> list[Lease]:

@@ -24,7 +24,7 @@ _OF_RUN = (
     select(executions)
     .where(_c.run_id == bindparam("run_id"))
     .order_by(_c.started_at.desc())
-    .limit(limits.BATCH)
+    .limit(bindparam("limit"))
 )
 _SILENT = select(executions).where(IS_OPEN, _c.renewed_at + _c.lease < bindparam("before"))
 _ENDED = select(_c.started_at).where(_c.ended_at > 0, _c.ended_at < bindparam("before"))
@@ -66,8 +66,9 @@ def get_many(db: Session, ids: Sequence[str]) -> list[Lease]:
     return [Lease(*row) for row in db.all(_GET_MANY, ids=db.dialect.values(ids))]
 
 
-def of_run(db: Session, run_id: str) -> list[Lease]:
-    return [Lease(*row) for row in db.all(_OF_RUN, run_id=run_id)]
+def of_run(db: Session, run_id: str, limit: int = limits.BATCH) -> list[Lease]:
+    """Newest first."""
+    return [Lease(*row) for row in db.all(_OF_RUN, run_id=run_id, limit=limit)]
 
 
 def any_open(db: Session) -> bool:

@@ -70,17 +70,12 @@ def rendered(
     statement: ClauseElement, compiler: engine.Dialect, parameters: Mapping[str, object]
 ) -> tuple[str, Mapping[str, object]]:
     """The statement's text and all its values, as the driver takes them."""
-    sql, constants, expanding = _compiled(statement, compiler)
-    if expanding:  # the text of `in_()` depends on the length of its list
-        expanded = expanding.construct_expanded_state(parameters)
-        return expanded.statement, expanded.parameters
+    sql, constants = _compiled(statement, compiler)
     return sql, {**constants, **parameters} if constants else parameters
 
 
 @lru_cache(maxsize=1024)
-def _compiled(
-    statement: ClauseElement, compiler: engine.Dialect
-) -> tuple[str, dict[str, object], Any]:
+def _compiled(statement: ClauseElement, compiler: engine.Dialect) -> tuple[str, dict[str, object]]:
+    """The text is fixed, so a list goes through `among` and not `in_()`."""
     result: Any = statement.compile(dialect=compiler)
-    constants = {name: value for name, value in result.params.items() if value is not None}
-    return str(result), constants, result if result.post_compile_params else None
+    return str(result), {name: value for name, value in result.params.items() if value is not None}

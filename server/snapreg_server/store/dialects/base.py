@@ -1,5 +1,7 @@
 """What the store asks of a database."""
 
+# ruff: noqa: B027
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -53,7 +55,7 @@ class Dialect(ABC):
         """Runs a statement, at the latest with the next one. An error may only come then."""
         self.execute(connection, sql, parameters)
 
-    def settle(self, connection: Connection) -> None:  # noqa: B027
+    def settle(self, connection: Connection) -> None:
         """Runs what is deferred."""
 
     def commit(self, connection: Connection) -> None:
@@ -74,14 +76,13 @@ class Dialect(ABC):
         """Keeps other servers out, where only one may use the database."""
         return nullcontext()
 
-    @abstractmethod
+    # A database with one server has nobody to evict, tell or hear.
+
     def evict_frozen(self, connection: Connection) -> None:
         """Takes the write lock from a replica that has stopped while holding it."""
 
-    @abstractmethod
     def announce(self, connection: Connection, revision: int) -> None:
         """Tells other replicas of a revision once the open transaction commits."""
 
-    @abstractmethod
     def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
         """Blocks, passing on what other replicas announce."""

@@ -3,7 +3,7 @@
 import json
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -120,15 +120,6 @@ class Sqlite(Dialect):
             raise SetupError(f"{self} is not a snapreg database ({error})") from None
         if owner != APPLICATION_ID:
             raise SetupError(f"{self} is not a snapreg database: another program made it")
-
-    def evict_frozen(self, connection: Connection) -> None:
-        """A file has one server, so there is nobody to evict."""
-
-    def announce(self, connection: Connection, revision: int) -> None:
-        """A file has one server, so there is nobody to tell."""
-
-    def listen(self, heard: Callable[[int], None], stopped: Callable[[], bool]) -> None:
-        """A file has one server, so there is nothing to hear."""
 
 
 def _connect(uri: str) -> sqlite3.Connection:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote_plus
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -21,12 +21,14 @@ def render(template: str, context: Context) -> str:
 
 
 def _visible(value: object) -> object:
-    is_text = isinstance(value, str) and not isinstance(value, Markup)
-    return display.printable(str(value)) if is_text else value
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    return value if value.isascii() and value.isprintable() else display.printable(value)
 
 
 def _url(page: str, **query: str) -> str:
-    return f"{page}?{urlencode(query)}"
+    [(name, value)] = query.items()
+    return f"{page}?{name}={quote_plus(value)}"
 
 
 def _as_typed(text: str) -> Markup:

@@ -5,7 +5,7 @@ from typing import Any
 from snapreg._common import limits
 from snapreg.v1 import registry_pb2 as rpc
 from snapreg_server.registry import activity, finding, leases, lineage, runs
-from snapreg_server.store import browse, status
+from snapreg_server.store import browse, executions, status
 from snapreg_server.store.runs import get as get_run
 from snapreg_server.store.session import Session
 from snapreg_server.web.dashboard.inputs import PAGE_SIZE, Inputs
@@ -21,10 +21,12 @@ def recent(db: Session, inputs: Inputs) -> Context:
     still_open = browse.open_executions(db, [run.id for run in page.runs])
     still_open.sort(key=lambda lease: (leases.time_left(lease, now) > 0, lease.started_at))
     shown = {lease.run_id: lease for lease in still_open}
-    found = (shown.get(run.id) or browse.latest_execution(db, run.id) for run in page.runs)
+    for run in page.runs:
+        if run.id not in shown and (latest := executions.of_run(db, run.id, 1)):
+            shown[run.id] = latest[0]
     return {
         "page": page,
-        "processes": {lease.run_id: leases.describe(lease, now) for lease in found if lease},
+        "processes": {run_id: leases.describe(lease, now) for run_id, lease in shown.items()},
     }
 
 
