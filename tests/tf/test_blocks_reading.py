@@ -131,7 +131,7 @@ def test_damage_to_a_compressed_file_raises(store):
 
 
 def test_truncation_of_the_open_file_raises(tmp_path):
-    blocks.write(Dataset.range(1000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
+    blocks.write(Dataset.range(3000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
     batches = iter(read_blocks([str(tmp_path)]).batch(8))
     next(batches)
     path = tmp_path / "00000.tfrecord"

@@ -52,7 +52,7 @@ def test_an_iterator_checkpoint_names_the_same_stages_as_ever(tmp_path):
     If this fails on purpose, record the new names and give the upgrade step in the changelog.
     """
     # Enough that reading ahead cannot reach the last extent.
-    blocks.write(Dataset.range(1000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
+    blocks.write(Dataset.range(3000).map(lambda n: tf.fill([1000], n)), str(tmp_path))
     options = tf.data.Options()
     options.autotune.enabled = False  # TensorFlow's own stages stay out of the names
     options.experimental_optimization.apply_default_optimizations = False
@@ -62,7 +62,7 @@ def test_an_iterator_checkpoint_names_the_same_stages_as_ever(tmp_path):
     names = re.findall(r"Iterator::Root((?:::\w+(?:\[\d+\])?)+::(?:Range|TensorSlice))", state)
     assert {re.sub(r"\[\d+\]", "", name) for name in names} == {
         "::AssertCardinality::Unbatch::Prefetch::FlatMap::BatchV2::FiniteTake::Map::Range",
-        "::AssertCardinality::Unbatch::Prefetch::FlatMap::Map::Unbatch::Prefetch::Map::TensorSlice",
+        "::AssertCardinality::Unbatch::Prefetch::FlatMap::Map::Unbatch::ParallelMapV2::TensorSlice",
     }
 
 

@@ -75,6 +75,25 @@ def map_inline(
     return _Stage(tf.raw_ops.MapDataset, dataset, function, constants, captured, **options)
 
 
+def map_at_once(
+    dataset: Any,
+    function: Callable[..., Any],
+    *constants: Hashable,
+    calls: int,
+    captured: tuple[Any, ...],
+) -> Any:
+    """Like `map_inline`, but works ahead, in order, on threads that may wait for a long time."""
+    options = {
+        "num_parallel_calls": calls,
+        "deterministic": "true",
+        "use_unbounded_threadpool": True,
+        "use_inter_op_parallelism": False,
+        "preserve_cardinality": True,
+    }
+    op = tf.raw_ops.ParallelMapDatasetV2
+    return _Stage(op, dataset, function, constants, captured, **options)
+
+
 def flat_map(
     dataset: Any, function: Callable[..., Any], *constants: Hashable, captured: tuple[Any, ...] = ()
 ) -> Any:
@@ -166,14 +185,6 @@ def token_of(function: Callable[..., Any]) -> str:
     return str(script_ops._py_funcs.insert(function))
 
 
-def call_python(function: Callable[..., Any], arguments: list[Any], dtypes: Sequence[Any]) -> Any:
-    """A stateless `tf.numpy_function` that lasts as long as `function` does.
-
-    TensorFlow's own belongs to the default graph, which Keras's `clear_session` discards.
-    """
-    return tf.raw_ops.PyFuncStateless(input=arguments, token=token_of(function), Tout=list(dtypes))
-
-
 def poll_python(
     function: Callable[..., Any], arguments: list[Any], dtypes: Sequence[Any]
 ) -> tuple[Any, ...]:
@@ -182,12 +193,17 @@ def poll_python(
     Destroying a tf.data iterator waits for a running callback, and Python's garbage collector may
     do that on the very thread that the callback waits for. So a callback must never wait for long.
     """
+
+    def call(*_: Any) -> list[Any]:
+        # `tf.numpy_function` belongs to the default graph, which Keras's `clear_session` discards.
+        token = token_of(function)
+        found = tf.raw_ops.PyFuncStateless(input=arguments, token=token, Tout=list(dtypes))
+        return [tf.reshape(each, [-1]) for each in found]
+
     return tuple(
         tf.while_loop(
             lambda first, *_: tf.size(first) == 0,
-            lambda *_: [
-                tf.reshape(each, [-1]) for each in call_python(function, arguments, dtypes)
-            ],
+            call,
             [tf.constant([], dtype) for dtype in dtypes],
             shape_invariants=[tf.TensorShape([None])] * len(dtypes),
         )

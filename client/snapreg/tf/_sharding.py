@@ -92,7 +92,8 @@ def worker_position() -> Any:
 
 
 def worker_and_count(position: Any) -> tuple[Any, Any]:
-    return position[0], position[1] - position[0]
+    first, second = tf.unstack(position, 2)
+    return first, second - first
 
 
 def _pose_as_reader(number: Any) -> tuple[Any]:

@@ -17,7 +17,7 @@ _MOST_BYTES = 8 << 20
 
 
 class Extent(NamedTuple):
-    """One extent, or with a tensor in each field, many."""
+    """In a graph, each field is a tensor. The first `TEXTS` are strings, the others int64."""
 
     location: Any
     compression: Any
@@ -27,6 +27,10 @@ class Extent(NamedTuple):
     block_in_file: Any  # the index of its first block
     block_in_dataset: Any
     blocks: Any
+
+
+TEXTS = 3
+NUMBERS = len(Extent._fields) - TEXTS
 
 
 def extents(directories: Sequence[Root], manifests: Sequence[Manifest]) -> list[Extent]:

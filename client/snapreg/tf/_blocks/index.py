@@ -11,10 +11,10 @@ import tensorflow as tf
 from snapreg._keys.digests import digest_json
 from snapreg._storage.base import Root
 from snapreg.tf._blocks import records
-from snapreg.tf._blocks.extents import Extent, block_starts, extents
+from snapreg.tf._blocks.extents import TEXTS, block_starts, extents
 from snapreg.tf._blocks.manifest import Manifest, describe
 
-DTYPES = (tf.int64, *Extent(*[tf.string] * 3, *[tf.int64] * 5))  # of `Index.arrays`
+DTYPES = tf.int64, tf.string, tf.int64  # of `Index.arrays`
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ class Index:
         return digest, self.count if self.has_sizes else None
 
     def arrays(self) -> list[Any]:
-        """The number of elements before each block, and then each field of all the extents."""
+        """Vectors: the elements before each block, the extents' texts, and their numbers."""
         table = extents(self.directories, self.manifests)
-        fields = ([row[i] for row in table] for i in range(len(Extent._fields)))
-        columns = zip([block_starts(self.manifests), *fields], DTYPES, strict=True)
-        return [np.array(values, dtype.as_numpy_dtype) for values, dtype in columns]
+        return [
+            np.array(block_starts(self.manifests), np.int64),
+            np.array([text for extent in table for text in extent[:TEXTS]], object),
+            np.array([number for extent in table for number in extent[TEXTS:]], np.int64),
+        ]

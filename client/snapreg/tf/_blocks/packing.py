@@ -7,7 +7,6 @@ afterwards. Block boundaries thus depend on the elements alone.
 The constants here decide the boundaries and so the content digest: they are part of the format.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,10 +40,10 @@ def pack(dataset: Any) -> Any:
     return private.map_inline(batches, _serialize_occupied)
 
 
-def checksum(records: Sequence[Any]) -> Any:
-    """A block's checksum as an int64, from its serialized columns."""
-    each = tf.concat([tf.fingerprint(tf.reshape(record, [1])) for record in records], axis=1)
-    return tf.bitcast(tf.fingerprint(each)[0], tf.int64)
+def checksum(fingerprints: Any) -> Any:
+    """A block's checksum as an int64, from the `tf.fingerprint` of each serialized column."""
+    joined = tf.fingerprint(tf.reshape(fingerprints, [1, -1]))
+    return tf.squeeze(tf.bitcast(joined, tf.int64))
 
 
 def _slots(spec: Any, slot_bytes: int, *element: Any) -> tuple[Any, ...]:
@@ -90,4 +89,5 @@ def _serialize_occupied(occupied: Any, *slots: Any) -> tuple[Any, ...]:
 
 def _serialize(*columns: Any) -> tuple[Any, ...]:
     records = tuple(tf.io.serialize_tensor(column) for column in columns)
-    return tf.shape(columns[0])[0], checksum(records), records
+    fingerprints = [tf.fingerprint(tf.reshape(record, [1])) for record in records]
+    return tf.shape(columns[0])[0], checksum(fingerprints), records

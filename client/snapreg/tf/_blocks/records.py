@@ -40,15 +40,9 @@ def local(extent: Extent, count: Any) -> Any:
 
 
 def remote(extent: Extent, count: Any) -> Any:
-    (found,) = private.poll_python(_poll, [count, *_request(extent)], [tf.string])
+    request = [extent.location, extent.compression, extent.offset, extent.size]
+    (found,) = private.poll_python(_poll, [count, *request], [tf.string])
     return found
-
-
-def start_download(*fields: Any) -> tuple[Any, ...]:
-    """Passes an extent on, once `remote` would find its download under way."""
-    started = private.call_python(_start, _request(fields), [tf.bool])
-    with tf.control_dependencies(started):
-        return tuple(map(tf.identity, fields))
 
 
 def _read(location: Any, compression: Any, offset: Any, count: Any) -> Any:
@@ -65,29 +59,15 @@ def _read(location: Any, compression: Any, offset: Any, count: Any) -> Any:
     return tries.concatenate(blanks).batch(count).take(1)
 
 
-def _request(fields: tuple[Any, ...]) -> list[Any]:
-    extent = Extent(*fields)
-    return [extent.location, extent.compression, extent.offset, extent.size]
-
-
-def _start(*arguments: Any) -> bool:
-    _find_or_start(_plain(arguments))
-    return True
-
-
 def _poll(count: Any, *arguments: Any) -> Any:
     """The records, or none if they are still on their way."""
-    request = _plain(arguments)
+    request = tuple(np.asarray(argument).item() for argument in arguments)
     download = _find_or_start(request)
     if not wait([download], _POLL_SECONDS).done:
         return np.array([], object)
     with _downloads_lock:
         _downloads.pop(request, None)
     return np.array((download.result() + [b""] * int(count))[: int(count)], object)
-
-
-def _plain(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(np.asarray(argument).item() for argument in arguments)
 
 
 def _find_or_start(request: tuple[Any, ...]) -> Future[list[bytes]]:

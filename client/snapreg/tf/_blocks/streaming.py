@@ -116,7 +116,7 @@ def _wait_for(*request: Any) -> tuple[Any, ...]:
 
 def _share(spec: Any, remote: bool, *tensors: Any) -> Any:
     *index, position = tensors
-    return reader.share(spec, remote, reader.DOWNLOADS_AHEAD, position, *index)
+    return reader.share(spec, remote, reader.FETCHES_AT_ONCE, position, *index)
 
 
 def _poll(step: Any, number: Any, workers: Any) -> list[Any]:
@@ -124,10 +124,9 @@ def _poll(step: Any, number: Any, workers: Any) -> list[Any]:
 
 
 def _only(*starts: int, text: str = "") -> list[Any]:
-    """The arrays of an index with no extents. `text` takes the place of their locations."""
-    empty = (np.array([], dtype.as_numpy_dtype) for dtype in DTYPES[2:])
+    """The arrays of an index with no extents. `text` takes the place of their texts."""
     encoded = text.encode(errors="backslashreplace")
-    return [np.array(starts, np.int64), np.array([encoded], object), *empty]
+    return [np.array(starts, np.int64), np.array([encoded], object), np.array([], np.int64)]
 
 
 def _summary(error: BaseException) -> str:

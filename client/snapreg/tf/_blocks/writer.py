@@ -8,6 +8,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -15,6 +16,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from snapreg._storage.permissions import fsync
 from snapreg.errors import Unstorable
 from snapreg.tf._blocks.manifest import Manifest, describe
 from snapreg.tf._blocks.packing import pack
@@ -24,6 +26,7 @@ from snapreg.tf._blocks.storable import check_storable
 _FILE_BYTES = 256 << 20
 # A compressed file is read whole, since it cannot be entered in the middle.
 _COMPRESSED_FILE_BYTES = 16 << 20
+_FLUSH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,13 @@ def write(
     digest = hashlib.sha256()
     files: list[dict[str, Any]] = []
     num_elements = num_bytes = 0
-    with closing(_blocks(dataset)) as blocks:  # stops the pipeline on an exception
+    # Closing the blocks stops the pipeline on an exception.
+    with closing(_blocks(dataset)) as blocks, closing(_Flusher()) as flusher:
         for first in blocks:
             name = f"{len(files):05d}.tfrecord"
             full_at = num_bytes + (_COMPRESSED_FILE_BYTES if codec else _FILE_BYTES)
             file: dict[str, Any] = {"name": name, "rows": [], "bytes": []}
-            with tf.io.TFRecordWriter(os.path.join(directory, name), options) as writer:
+            with tf.io.TFRecordWriter(path := os.path.join(directory, name), options) as writer:
                 for index, (rows, checksum, records) in enumerate(chain([first], blocks)):
                     block = [f"{write_id}/{name} {index} {checksum}".encode(), *records]
                     for record in block:
@@ -79,6 +83,7 @@ def write(
                     digest.update(f"{checksum}\n".encode())
                     num_elements += rows
                     num_bytes += sum(map(len, records))
+                    flusher.wrote(path, num_bytes)
                     if progress:
                         progress(num_elements, num_bytes)
                     if num_bytes >= full_at:
@@ -96,6 +101,25 @@ def write(
         directory
     )
     return Written(num_elements, digest.hexdigest())
+
+
+class _Flusher:
+    """Keeps the disk busy during a write, so that little is left for the flush that ends it."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "snapreg-flush")
+        self._flushes: list[Future[None]] = []
+        self._due_at = _FLUSH_BYTES
+
+    def wrote(self, path: str, total_bytes: int) -> None:
+        if total_bytes >= self._due_at and all(last.done() for last in self._flushes[-1:]):
+            self._due_at = total_bytes + _FLUSH_BYTES
+            self._flushes.append(self._thread.submit(fsync, path))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        for flush in self._flushes:
+            flush.result()  # the system reports a failed write only once
 
 
 def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]]]:
