@@ -12,7 +12,7 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 from snapreg.errors import InputsChanged, Unhashable
-from snapreg.tf._hashing import HashedPipeline, graph_hash, var_len_features
+from snapreg.tf._hashing import HashedPipeline, graph_hash
 from tests.tf import hash_pairs as pairs
 from tests.tf.hash_pairs import numbers, spread, text, words
 from tests.tf.pipelines import elements, random_pipeline
@@ -289,17 +289,16 @@ LABEL = {"label": tf.io.FixedLenFeature([], tf.int64)}
 )
 def test_var_len_features(parse):
     dataset = parse(words())
-    features = var_len_features(dataset)
+    features = HashedPipeline(dataset).var_len_features
     assert {name: tf.as_dtype(feature.dtype) for name, feature in features.items()} == {
         name: feature.dtype for name, feature in FEATURES.items()
     }
-    assert HashedPipeline(dataset).var_len_features == features
 
 
 def test_var_len_features_name_their_tensors():
-    (feature,) = var_len_features(pairs.parsed(0)).values()
+    (feature,) = HashedPipeline(pairs.parsed(0)).var_len_features.values()
     assert feature.DESCRIPTOR.full_name == "tensorflow.VarLenFeatureProto"
     assert feature.values_output_tensor_name.endswith("ParseExampleV2:sparse_values:0")
     assert feature.indices_output_tensor_name.endswith("ParseExampleV2:sparse_indices:0")
     assert feature.shapes_output_tensor_name.endswith("ParseExampleV2:sparse_shapes:0")
-    assert var_len_features(numbers()) == {}
+    assert HashedPipeline(numbers()).var_len_features == {}

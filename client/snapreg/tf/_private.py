@@ -101,6 +101,14 @@ def flat_map(
     return _Stage(tf.raw_ops.FlatMapDataset, dataset, function, constants, captured)
 
 
+def apply_traced(function: Callable[..., Any], dataset: Any, *constants: Hashable) -> Any:
+    """The dataset `function(*constants, dataset)`. Eagerly, each stage takes 1 or 2 ms to make."""
+    specs = (tf.data.DatasetSpec(dataset.element_spec),)
+    traced, spec = _trace(specs, function, *constants, for_stage=False)
+    (variant,) = traced(dataset._variant_tensor)
+    return tf.data.experimental.from_variant(variant, spec.element_spec)
+
+
 def unbatch(dataset: Any) -> Any:
     """`Dataset.unbatch` for tuples of dense tensors, without the map that it starts with."""
     return unbatch_op._UnbatchDataset(dataset)
@@ -131,7 +139,9 @@ def _only_element(function: Callable[..., Any], *tensors: Any) -> Any:
 
 
 @lru_cache(maxsize=64)  # every part of a dataset needs the same functions
-def _trace(spec: Any, function: Callable[..., Any], *constants: Hashable) -> tuple[Any, Any]:
+def _trace(
+    spec: Any, function: Callable[..., Any], *constants: Hashable, for_stage: bool = True
+) -> tuple[Any, Any]:
     """The function as a graph over runtime tensors, and the spec of its result."""
     result_spec = None
 
@@ -147,7 +157,7 @@ def _trace(spec: Any, function: Callable[..., Any], *constants: Hashable) -> tup
         on_tensors,
         structure.get_flat_tensor_specs(spec),
         autograph=False,
-        experimental_attributes={"experimental_ints_on_device": True},
+        experimental_attributes={"experimental_ints_on_device": True} if for_stage else None,
     ).get_concrete_function()
     return traced, result_spec
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import tensorflow as tf
 
@@ -30,13 +30,15 @@ from snapreg.v1.tensorflow_pb2 import DataServiceMetadata, VarLenFeatureProto
 
 log = logging.getLogger("snapreg")
 
-# A part costs about 25 ms, so it should hold enough work that this does not show. Where the graph
+# A part costs about 20 ms, so it should hold enough work that this does not show. Where the graph
 # does not tell how much work there is, there are enough parts to share among a few jobs.
 _LEAST_PARTS = 16
 _BYTES_IN_A_PART = 4 << 20
 _FILES_IN_A_PART = 1_000
 _ROWS_IN_A_PART = 50_000
 _MOST_PARTS = 1_024
+# With less input, tf.data's optimizations take longer than they can save.
+_BYTES_WORTH_OPTIMIZING = 64 << 10
 
 _exiting = threading.Event()
 _writers: list[threading.Lock] = []
@@ -63,6 +65,11 @@ def _count_parts(cut: Cut, names: list[str] | None) -> int:
 def _size(path: str) -> int:
     """A URL, a pattern or a directory counts as a part's worth."""
     return os.path.getsize(path) if os.path.isfile(path) else _BYTES_IN_A_PART
+
+
+def _are_small(paths: list[str]) -> bool:
+    sizes = accumulate(map(_size, paths))
+    return bool(paths) and all(size < _BYTES_WORTH_OPTIMIZING for size in sizes)
 
 
 @dataclass(frozen=True)
@@ -100,8 +107,13 @@ class Recipes:
             ingredients = {"graph": graph, "source": cut.digest(*span)}
             if draws:  # equal inputs get draws of their own, in this dataset and in any other
                 ingredients["draw"] = digest_json([pipeline.key, index])
-            key = pipeline.key_of(ingredients, [common, pipeline.scan(cut.files(*span))])
-            return self._recipe(pipeline, key, lambda: pipeline.copy(cut.graph(*span)))
+            key = pipeline.key_of(ingredients, [common, pipeline.scan(files := cut.files(*span))])
+            return self._recipe(
+                pipeline,
+                key,
+                lambda: pipeline.copy(cut.graph(*span)),
+                lambda: cut.is_heavy or not _are_small(files.files),
+            )
 
         def describe(built: Sequence[Directory]) -> Snapshot:
             pipeline.key.check_inputs()  # the parts were keyed later than the whole
@@ -112,7 +124,11 @@ class Recipes:
         )
 
     def _recipe(
-        self, pipeline: HashedPipeline, key: str, open_dataset: Callable[[], tf.data.Dataset]
+        self,
+        pipeline: HashedPipeline,
+        key: str,
+        open_dataset: Callable[[], tf.data.Dataset],
+        is_worth_optimizing: Callable[[], bool] = lambda: True,
     ) -> Recipe:
         def build(directory: str) -> blocks.Written:
             def progress(elements: int, size: int) -> None:
@@ -124,7 +140,11 @@ class Recipes:
                 dataset = open_dataset()
                 total = max(0, int(dataset.cardinality()))
                 return blocks.write(
-                    dataset, directory, compression=self.compression, progress=progress
+                    dataset,
+                    directory,
+                    compression=self.compression,
+                    progress=progress,
+                    optimize=is_worth_optimizing(),
                 )
 
         def describe(written: blocks.Written) -> Snapshot:

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from snapreg._storage.permissions import fsync
 from snapreg.errors import Unstorable
+from snapreg.tf import _private as private
 from snapreg.tf._blocks.manifest import Manifest, describe
 from snapreg.tf._blocks.packing import pack
 from snapreg.tf._blocks.records import FRAME_BYTES
@@ -51,12 +52,14 @@ def write(
     *,
     compression: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    optimize: bool = True,
 ) -> Written:
     """Store all of `dataset` in `directory`, an empty local directory.
 
     `compression` is None or "gzip". `progress` is called after each block with the elements and
     the uncompressed bytes so far; an exception from it stops the write. After any exception the
-    directory has no manifest, so `read` refuses it.
+    directory has no manifest, so `read` refuses it. Without `optimize`, tf.data skips its default
+    optimizations: the pipeline starts sooner, but may run more slowly.
     """
     codec = check_compression(compression)
     check_storable(dataset)
@@ -68,7 +71,7 @@ def write(
     files: list[dict[str, Any]] = []
     num_elements = num_bytes = 0
     # Closing the blocks stops the pipeline on an exception.
-    with closing(_blocks(dataset)) as blocks, closing(_Flusher()) as flusher:
+    with closing(_blocks(dataset, optimize)) as blocks, closing(_Flusher()) as flusher:
         for first in blocks:
             name = f"{len(files):05d}.tfrecord"
             full_at = num_bytes + (_COMPRESSED_FILE_BYTES if codec else _FILE_BYTES)
@@ -122,8 +125,18 @@ class _Flusher:
             flush.result()  # the system reports a failed write only once
 
 
-def _blocks(dataset: Any) -> Generator[tuple[int, int, list[bytes]]]:
+def _packed(optimize: bool, dataset: Any) -> Any:
     # A fixed prefetch: without one, TensorFlow adds its own, which may grow to half of RAM.
-    for rows, checksum, records in pack(dataset).prefetch(2):
+    packed = pack(dataset).prefetch(2)
+    if optimize:
+        return packed
+    options = tf.data.Options()
+    options.experimental_optimization.apply_default_optimizations = False
+    return packed.with_options(options)
+
+
+def _blocks(dataset: Any, optimize: bool) -> Generator[tuple[int, int, list[bytes]]]:
+    flat = private.with_spec(dataset, private.components(dataset.element_spec))
+    for rows, checksum, records in private.apply_traced(_packed, flat, optimize):
         if count := int(rows):  # a large element leaves blocks of blanks behind it
             yield count, int(checksum), [record.numpy() for record in records]

@@ -1,6 +1,6 @@
 """The canonical hash of a tf.data pipeline."""
 
 from snapreg.tf._hashing.callbacks import Callbacks
-from snapreg.tf._hashing.pipeline import HashedPipeline, graph_hash, var_len_features
+from snapreg.tf._hashing.pipeline import HashedPipeline, graph_hash
 
-__all__ = ["Callbacks", "HashedPipeline", "graph_hash", "var_len_features"]
+__all__ = ["Callbacks", "HashedPipeline", "graph_hash"]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.example.example_parser_configuration_pb2 import VarLenFeatureProto
 
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import InputFiles
@@ -155,11 +154,6 @@ def graph_hash(
     `ignore` names the variables of Python callbacks that do not decide the data.
     """
     return HashedPipeline(dataset, sources=sources, version=version, ignore=ignore).key
-
-
-def var_len_features(dataset: tf.data.Dataset) -> dict[str, VarLenFeatureProto]:
-    """The sparse and ragged features that a pipeline parses from records, by name."""
-    return read_features(Graph.of(dataset))
 
 
 def _refuse(hidden: list[str], untraced: list[str]) -> None:
