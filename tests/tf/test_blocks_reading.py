@@ -195,3 +195,14 @@ def test_workers_get_disjoint_and_complete_data(store, count):
 
     shuffled = [auto_shard_dataset(dataset.shuffle(99, seed=1).batch(4), 3, i) for i in range(3)]
     assert sorted(number for share in shuffled for number in flat(share)) == NUMBERS[:count]
+
+
+def test_a_flush_that_fails_during_a_write_leaves_no_manifest(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError("the disk failed")
+
+    monkeypatch.setattr(writer, "_FLUSH_BYTES", 8000)
+    monkeypatch.setattr(writer, "fsync", fail)
+    with pytest.raises(OSError, match="the disk failed"):
+        blocks.write(Dataset.range(COUNT), str(tmp_path))
+    assert not (tmp_path / "blocks.json").exists()
