@@ -1,7 +1,7 @@
 """Threads that run blocking calls for an event loop.
 
 `run_in_executor` takes two futures and several locks for each call, and passes the GIL back and
-forth more often. That came to a tenth of the server's work for a write.
+forth more often. That came to about 6% of the server's work for a lone writer.
 """
 
 import asyncio
