@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,14 @@ def test_the_next_build_may_overwrite_what_one_linked_to(
     before_first_seal(lambda: time.sleep(0.2))
     made = registry.materialize_many({text: linking(text) for text in "ab"}, root)
     assert texts({key: each.local() for key, each in made.items()}) == ["a", "b"]
+
+
+def test_a_file_that_is_left_open_is_stored_whole(registry, root):
+    def build(directory):
+        stack.enter_context(open(f"{directory}/file", "w")).write("all of it")  # noqa: SIM115
+
+    with ExitStack() as stack:
+        assert texts({"a": registry.materialize("a", root, build).local()}) == ["all of it"]
 
 
 def test_an_error_in_the_next_build_keeps_the_first_unpinned(registry, root, before_first_seal):

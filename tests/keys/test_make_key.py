@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -254,3 +255,15 @@ def test_a_key_is_a_string_that_survives_pickling():
     write("a.txt", "other")
     with pytest.raises(InputsChanged):
         copy.check_inputs()
+
+
+def test_threads_may_format_keys_at_once():
+    keys = [make_key(number) for number in range(40)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            texts = list(pool.map(lambda _: [f"{key}" for key in keys * 100], range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert texts == [keys * 100] * 4

@@ -1,6 +1,7 @@
 """Files that a build turns out to read. Their names are spelt backwards, so no key holds them."""
 
 import asyncio
+import functools
 import glob
 import json
 import multiprocessing.pool
@@ -151,21 +152,57 @@ def test_a_command_counts_whoever_runs_it_for_the_build(cached, build):
     assert get() == get()
 
 
-@pytest.mark.parametrize("command", ["cat {}/*", "find {} -type f -exec cat {{}} +"])
-def test_a_directory_or_pattern_in_a_command_is_an_input(cached, command):
-    @cached()
-    def get(directory):
-        os.system(
-            f"{command.format(secret('war'))} | sort > {directory}/text; ls . /tmp >/dev/null"
-        )
+def run_script(directory, cwd=None):
+    script = secret("tpircs").read_text().replace("OUT", directory)
+    output = subprocess.run(
+        script, shell=True, cwd=cwd and cwd[::-1], stdout=subprocess.PIPE
+    ).stdout
+    Path(directory, "text").write_bytes(output)
 
-    secret("war").mkdir()
+
+@pytest.mark.parametrize(
+    ("script", "cwd"),
+    [
+        ("cat in/k=v/*", None),
+        ("find in -type f -exec cat {} +", None),
+        ("cp -r in/* OUT; cat OUT/*/*.csv", None),
+        ("cat *.csv", "in/k=v"),
+        ("grep -rh '' .", "in"),
+        ("cat 'my in'/*.csv", None),
+        ("grep -Rh '' 'my in'", None),
+        ("echo $(cat i*/*/*.csv)", None),
+        ("bash -c 'cat in/*/{1,2}.csv'", None),
+    ],
+)
+def test_a_directory_or_pattern_in_a_command_is_an_input(cached, script, cwd):
+    get = functools.partial(cached()(run_script), cwd and cwd[::-1])
+    secret("tpircs").write_text(f"{script}; ls . /tmp >/dev/null; date +%N >> {Path.cwd()}/log")
+    Path("in/k=v").mkdir(parents=True), Path("my in").symlink_to("in/k=v")
     for name, contents, due in [("1", "a\n", "a"), ("1", "b\n", "b"), ("2", "c\n", "bc")]:
-        (secret("war") / name).write_text(contents)
-        assert "".join(text(get()).split()) == due
+        Path(f"in/k=v/{name}.csv").write_text(contents)
+        assert "".join(sorted(text(get()).split())) == due
     before = get()
     Path("unrelated").touch()
     assert get() == before
+
+
+def test_a_commands_directory_may_hold_the_root_and_loops_of_links(registry):
+    get = snapreg.cached("in/root", registry=registry)(run_script)
+    secret("tpircs").write_text("find in -name '*.csv' | xargs cat")
+    Path("in").mkdir(), Path("in/latest").symlink_to("."), Path("in/current").symlink_to(".")
+    for contents in "ab":
+        Path("in/1.csv").write_text(contents)
+        assert text(get()) == contents
+    assert get() == get()
+
+
+def test_a_commands_file_that_changes_meanwhile_is_read_again(cached, caplog):
+    get = cached()(run_script)
+    secret("tpircs").write_text("cat data; test -e edited || { echo newer > data; mkdir edited; }")
+    Path("data").write_text("old\n")
+    assert text(get()) == "old\n" and "data' changed during the build" in caplog.text
+    assert text(get()) == "newer\n"
+    assert get() == get()
 
 
 def test_a_commands_other_words_are_not_stored(cached):

@@ -16,6 +16,7 @@ from snapreg._keys.reads import Read, Recording
 from snapreg._keys.watching import stand_apart
 from snapreg._keys.workers import reaching_workers
 from snapreg._rpc.client import Claim, RegistryClient
+from snapreg._storage import open_files
 from snapreg._storage.base import LinkPolicy, Root
 from snapreg._storage.sealing import has_links
 from snapreg.errors import InputsChanged, LeaseLost, Misuse, WrongState
@@ -216,6 +217,7 @@ def _call(
         raise Misuse("a process that was forked during a build must exit, not return from it")
     if isinstance(built, Generator | AsyncGenerator):
         raise TypeError("a build must do its work when called, so it cannot be a generator")
+    open_files.flush_within(workspace)
     report(Progress())  # or a long upload would look like a build that has stalled
     return built
 

@@ -10,20 +10,21 @@ import importlib.util
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+from snapreg._keys import commands
 from snapreg._keys.files import READ_EVENT
 from snapreg._keys.libraries import library_of
 from snapreg._keys.log import Log
 from snapreg._keys.looking import matches_of, signature_of
-from snapreg._keys.mentions import is_pattern, is_too_general
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
-_WORD = re.compile(r"""[^\s'"<>|;&=]+""")
+_WRITES = re.compile(r"[Ww]rite|to_(parquet|feather|orc|hdf)")
 # They make calls that the user's code handed them, as in `pool.map(os.system, commands)`.
 _RUNNERS = {
     *("concurrent.futures.thread", "concurrent.futures.process", "threading", "joblib.parallel"),
@@ -118,7 +119,7 @@ def _on_stat(log: Log, caller: str, helpers: list[str], path: Any) -> None:
 
 
 def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
-    reads_tables = caller.startswith(("pyarrow.", "pandas.io."))
+    reads_tables = caller.startswith(("pyarrow.", "pandas.io.")) and not _is_writing_a_table()
     if helpers or not (reads_tables or _acts_for_user(caller)):
         return
     path = os.path.expanduser(_text(path))
@@ -126,6 +127,14 @@ def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
         log.note("possible file", path)
     elif reads_tables:
         _note_pattern(log, path, "**", with_files=True)
+
+
+def _is_writing_a_table() -> bool:
+    return any(
+        str(frame.f_globals.get("__name__")).startswith(("pyarrow.", "pandas."))
+        and _WRITES.search(frame.f_code.co_qualname)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
@@ -137,25 +146,21 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
     if not _acts_for_user(caller):
         return
     given = [command] if isinstance(command, str | bytes | os.PathLike) else command
-    texts = list(map(_text, given))
-    for word in {*texts, *_WORD.findall(" ".join(texts))}:
-        path = os.path.join(_text(directory or ""), word)
-        if os.path.isfile(path):
+    directory = _text(directory or "")
+    for word in commands.words_of(map(_text, given)):
+        if os.path.isfile(path := os.path.join(directory, word)):
             if not (os.path.isabs(word) and os.access(path, os.X_OK)):
                 log.note("possible file", path)
-        elif os.path.isdir(path):
-            if not is_too_general(word) and not log.overlaps_output(path):
-                _note_tree(log, path)
-        elif is_pattern(word) and not is_too_general(os.path.dirname(word)):
-            if matches_of(path):  # or it is other text, which may hold a secret
-                _note_pattern(log, _text(directory or ""), word, with_files=True)
+        elif not log.has_made(path) and (pattern := commands.pattern_for(word, directory)):
+            _note_tree(log, pattern)
 
 
-def _note_tree(log: Log, directory: str) -> None:
-    if holding(absolute(directory)):  # a snapshot counts by its id, and so need not be searched
-        log.note("listing", directory)
+def _note_tree(log: Log, pattern: str) -> None:
+    """All that lies under a pattern's matches."""
+    if held := holding(absolute(pattern)):  # it counts by its id, and so need not be searched
+        log.note("listing", held.top)
     else:
-        _note_pattern(log, directory, "**", with_files=True)
+        _note_pattern(log, "", os.path.join(pattern, "**"), with_files=True)
 
 
 def _on_popen(log: Log, caller: str, helpers: list[str], _: Any, *arguments: Any) -> None:
@@ -194,7 +199,7 @@ def _on_symlink(log: Log, caller: str, helpers: list[str], source: Any, link: An
     if log.is_output(link):
         source = absolute(os.path.join(os.path.dirname(link), _text(source)))
         if os.path.isdir(source):
-            _note_tree(log, source)
+            _note_tree(log, glob.escape(source))
     _on_link(log, caller, helpers, source)
 
 

@@ -116,7 +116,7 @@ class Key(str):
             check()
 
     def __format__(self, specification: str) -> str:
-        if not any(key is self for key in _last_formatted):
+        if not any(key is self for key in tuple(_last_formatted)):  # threads may add to it
             _last_formatted.append(self)
         return format(str.__str__(self), specification)
 

@@ -79,10 +79,8 @@ class Log:
         """Whether a path lies in the directory that the build fills."""
         return absolute(path) in Made(*self.build.made)
 
-    def overlaps_output(self, directory: str) -> bool:
-        """Whether the build made this directory, or fills one that lies in it."""
-        top = absolute(directory)
-        return top in self._made or any(made.startswith(f"{top}/") for made in self.build.made)
+    def has_made(self, path: str) -> bool:
+        return absolute(path) in self._made
 
     def note(self, kind: str, path: str) -> None:
         is_path = kind not in NOT_PATHS

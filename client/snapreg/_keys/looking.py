@@ -3,13 +3,14 @@
 import glob
 import os
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from snapreg._keys.anatomy import resolve
 from snapreg._keys.contents import Signature
 from snapreg._keys.digests import digest_json
 from snapreg._keys.walk import Walk
+from snapreg._storage.roots import MARKER
 
 
 def names_in(location: str) -> list[str] | None:
@@ -20,9 +21,28 @@ def names_in(location: str) -> list[str] | None:
 
 
 def matches_of(pattern: str) -> list[str]:
-    # pathlib matches hidden names too.
-    found = glob.glob(pattern, recursive=True, include_hidden=True)
+    tops = pattern.removesuffix("/**")
+    found = glob.glob(tops, recursive=True, include_hidden=True)  # as pathlib does
+    if tops != pattern:
+        found = [path for top in found for path in _tree(top)]
     return sorted(path for path in found if "__pycache__" not in path)
+
+
+def _tree(top: str) -> Iterator[str]:
+    """Unlike glob's `**`, it is not caught in a loop of links, and leaves out snapshot roots."""
+    seen = set()
+    if not os.path.isdir(top):
+        yield top
+    for directory, directories, files in os.walk(top, followlinks=True):
+        if MARKER in directories:
+            directories.clear()
+        elif (real := os.path.realpath(directory)) in seen:
+            directories.clear()
+            yield directory
+        else:
+            seen.add(real)
+            directories.sort()
+            yield from (os.path.join(directory, name) for name in ("", *files))
 
 
 def signature_of(location: str) -> Signature | None:

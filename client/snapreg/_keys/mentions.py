@@ -19,10 +19,6 @@ def is_too_general(text: str) -> bool:
     return bool(_TOO_GENERAL.fullmatch(text))
 
 
-def is_pattern(text: str) -> bool:
-    return bool(_PATTERN.fullmatch(text))
-
-
 class Mentions:
     """Lists the working directory once, since a vocabulary has too many words to `stat` each."""
 
@@ -48,7 +44,7 @@ class Mentions:
         first = path.partition("/")[0]
         if first not in ("", ".", "..", "~") and first not in self._here:
             return False
-        return os.path.exists(os.path.expanduser(path)) or is_pattern(path)
+        return os.path.exists(os.path.expanduser(path)) or bool(_PATTERN.fullmatch(path))
 
 
 class _Names:

@@ -30,6 +30,7 @@ from snapreg._storage.sealed import holding
 log = logging.getLogger("snapreg")
 
 _ABSENT = "absent"
+_UNSETTLED = "unsettled"  # matches no state, so the snapshot is not reused
 _NAMED_READS = 20
 _OF_NAMES = ("listing", "pattern")
 
@@ -52,6 +53,8 @@ class Recording:
         self.inputs = [*filter(None, key.snapshots.values())]
         self._events: list[Event] = []
         self._made = Made(directory)
+        # Files that another program was told of, and that it or someone else has since changed.
+        self._rewritten: set[str] = set()
         self._working_directory = os.getcwd()
         self._environment = dict(os.environ)  # the build may set variables itself
         self._started = time.time_ns() - 2 * 10**7  # a file's time may lag by a tick
@@ -80,7 +83,14 @@ class Recording:
         self._key.check_inputs(self._is_output())
         files = {}
         for event in events:
-            if event.kind == "file":
+            if event.location in self._rewritten:
+                log.warning(
+                    "%r changed during the build, which may have read it, so the next job will "
+                    "build again. If it is no input, pass ignore=%r.",
+                    event.location,
+                    event.location,
+                )
+            elif event.kind == "file":
                 now, then = signature_of(event.location), event.seen and Signature(*event.seen)
                 if (now and now[:3]) != (then and then[:3]):  # a new link changes only ctime
                     raise changed(event.location, "modified" if now else "removed")
@@ -114,6 +124,7 @@ class Recording:
     def _inputs(self) -> list[Event]:
         """What was read, but not the build's own files, nor what the key holds or ignores."""
         read: dict[tuple[str, str], Event] = {}
+        doubtful = set()
         for event in self._events:
             self._made.add(event)
             if event.kind == "snapshot":
@@ -123,14 +134,22 @@ class Recording:
                     read.setdefault((event.kind, event.location), event)
             elif event.kind in LOOKS and event.location not in self._made:
                 if event.kind == "possible file":
-                    if not event.seen or signature_of(event.location) != tuple(event.seen):
-                        continue  # it was named to be written
+                    if not event.seen or not (now := signature_of(event.location)):
+                        continue  # it was named to be written, or to be removed
+                    if now[:3] != tuple(event.seen[:3]):
+                        doubtful.add(event.location)
                     event = event._replace(kind="file")
                 # A snapshot never changes, and invalidating one retires all that was made from it.
                 if held := holding(event.location):
                     self.inputs.append(held.id)
                 else:
                     read.setdefault((event.kind, event.location), event)
+        opened = {event.location for event in self._events if event.kind == "file"}
+        appended = {event.location for event in self._events if event.kind == "appended"}
+        self._rewritten = doubtful - opened
+        for location in self._rewritten:
+            if location in self._made or location in appended:
+                read.pop(("file", location), None)
         # Nor the links that it made, or that lead to its root, which differ between hosts.
         own_links = [event.location for event in self._events if event.kind == "new link"]
         for location in (*own_links, *map(str, Path(self._directory).parents)):
@@ -163,6 +182,8 @@ class Recording:
         return is_new and not os.path.exists(event.location)
 
     def _digest(self, event: Event, files: dict[str, str]) -> str:
+        if event.location in self._rewritten:
+            return _UNSETTLED
         if event.kind == "file":
             return files.get(event.location, _ABSENT)
         if event.kind == "environment":
@@ -174,7 +195,7 @@ class Recording:
             names and [name for name in names if os.path.join(base, name) not in self._made]
             for names in (event.seen, LOOKS[event.kind](event.location))
         )
-        return _digest_seen(event.kind, event.location, then) if then == now else "unsettled"
+        return _digest_seen(event.kind, event.location, then) if then == now else _UNSETTLED
 
     def _alias(self, path: str) -> str:
         for name, place in ((".", self._working_directory), ("~", os.path.expanduser("~"))):
