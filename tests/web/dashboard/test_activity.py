@@ -213,6 +213,7 @@ def test_rows_count_as_one_claim_and_save_the_time_of_all_their_parts(server, ge
     seen = []
 
     def look(n):
+        server.client().lookup("any")  # a call waits until the part before is finalized
         server.advance(600)
         seen.append([state[0] for state, _ in cells(get(""))])
 
