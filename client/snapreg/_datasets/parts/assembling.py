@@ -30,6 +30,7 @@ from snapreg.errors import Busy, Diverged, InvalidArgument, NotFound, Unavailabl
 from snapreg.v1.resources_pb2 import Snapshot
 
 _LAG = 2 * 10**9  # of a file's time behind the clock, in ns
+_SHARE_TO_WAIT = 0.1  # of the time that the last part took
 _MOST_TASKS = 256  # handed to an executor at a time, since each carries the function
 
 
@@ -186,13 +187,20 @@ class Assembly:
 
     def _stream_free(self, todo: deque[int]) -> dict[int, Busy]:
         """A reader is waiting, so each part is finished before the next is begun."""
-        busy = {}
+        busy: dict[int, Busy] = {}
+        moment, waited_for = 0.0, -1
         for index in todo:
-            # The writer of the first that is missing may be done, or dead.
-            while self._delivered in busy and not self._try(self._delivered):
-                pass
+            # The writer of the first that is missing may be done, or dead. If it began when this
+            # job did, it is nearly done, so wait a moment once rather than start a whole part.
+            while (missing := self._delivered) in busy:
+                if self._try(missing, moment if missing > waited_for else 0):
+                    waited_for = missing if moment else waited_for
+                    break
+            started, moment = time.monotonic(), 0
             if problem := self._try(index):
                 busy[index] = problem
+            else:
+                moment = (time.monotonic() - started) * _SHARE_TO_WAIT
         return busy
 
     def _hand_out(self, todo: deque[int]) -> dict[int, Busy]:
