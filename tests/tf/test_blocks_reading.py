@@ -197,6 +197,12 @@ def test_workers_get_disjoint_and_complete_data(store, count):
     assert sorted(number for share in shuffled for number in flat(share)) == NUMBERS[:count]
 
 
+def test_a_thread_may_write_after_the_main_thread_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_FLUSH_BYTES", 8000)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as Python then sets it
+    assert blocks.write(Dataset.range(COUNT), str(tmp_path)).num_elements == COUNT
+
+
 def test_a_flush_that_fails_during_a_write_leaves_no_manifest(tmp_path, monkeypatch):
     def fail(path):
         raise OSError("the disk failed")

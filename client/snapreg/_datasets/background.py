@@ -15,7 +15,7 @@ _running: set[Task] = set()
 
 
 class Task:
-    """Not on an executor, whose threads would make Ctrl-C wait for a long upload."""
+    """Not on an executor: that delays Ctrl-C, and refuses work once the main thread has ended."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._error: BaseException | None = None
@@ -29,8 +29,12 @@ class Task:
             _running.discard(self)
             work()
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
     def wait(self, timeout: float | None = None) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self.is_running and self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
     def join(self) -> None:

@@ -8,7 +8,6 @@ import hashlib
 import os
 import uuid
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -16,6 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from snapreg._datasets.background import Task
 from snapreg._storage.permissions import fsync
 from snapreg.errors import Unstorable
 from snapreg.tf import _private as private
@@ -110,19 +110,18 @@ class _Flusher:
     """Keeps the disk busy during a write, so that little is left for the flush that ends it."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "snapreg-flush")
-        self._flushes: list[Future[None]] = []
+        self._flush: Task | None = None
         self._due_at = _FLUSH_BYTES
 
     def wrote(self, path: str, total_bytes: int) -> None:
-        if total_bytes >= self._due_at and all(last.done() for last in self._flushes[-1:]):
+        if total_bytes >= self._due_at and not (self._flush and self._flush.is_running):
+            self.close()
             self._due_at = total_bytes + _FLUSH_BYTES
-            self._flushes.append(self._thread.submit(fsync, path))
+            self._flush = Task(lambda: fsync(path))
 
     def close(self) -> None:
-        self._thread.shutdown()
-        for flush in self._flushes:
-            flush.result()  # the system reports a failed write only once
+        if self._flush:
+            self._flush.join()  # the system reports a failed write only once
 
 
 def _packed(optimize: bool, dataset: Any) -> Any:
