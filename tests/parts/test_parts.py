@@ -71,6 +71,18 @@ def test_a_failed_build_resumes_and_a_changed_list_builds_only_what_is_new(regis
     assert words.built == list("xcd")
 
 
+def test_a_part_retired_meanwhile_is_no_failure_of_the_wholes_key(registry, tmp_path):
+    def retire_the_first(word):
+        if word == "b":
+            registry.invalidate(registry.lookup("word-a").id)
+
+    with pytest.raises(snapreg.InputsChanged, match="An input was invalidated"):
+        Words("ab", retire_the_first).get(registry, tmp_path)
+    (whole,) = registry.list_snapshots(state=snapreg.ABANDONED)
+    assert not whole.writer.failed  # or three such jobs would make a waiter give up
+    assert text(Words("ab").get(registry, tmp_path).parts) == "ab"
+
+
 def test_jobs_divide_the_parts(server, tmp_path):
     together = threading.Barrier(3, timeout=60)
     words = Words("abcdef", lambda word: together.wait())

@@ -113,6 +113,7 @@ class Build:
             _discard(self._root, layout.directory_of(built))
             if isinstance(error, WrongState) and built.inputs:
                 message = f"An input was invalidated ({error}). Run the job again."
+                self._claim.abort(message)  # not as a failure: a waiter may hold a newer input
                 raise InputsChanged(message) from None
             raise
         if won := answer.id == built.id:
