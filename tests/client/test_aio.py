@@ -59,6 +59,23 @@ def test_records_lists_and_watch(server, run):
     run(main)
 
 
+def test_closing_a_client_cancels_no_task(run):
+    async def main(registry):
+        async def follow():
+            return [change async for change in watch]
+
+        watch = await registry.watch(state="invalid")
+        async with registry.claim("held"):
+            calls = [follow(), *(registry.claim("held") for _ in range(2))]
+            tasks = [*map(asyncio.ensure_future, calls)]
+            await asyncio.sleep(0.1)
+            await registry.close()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        assert all(isinstance(each, snapreg.Error) for each in outcomes), outcomes
+
+    run(main)
+
+
 def test_of_many_tasks_one_writes(run):
     async def main(registry):
         async def get():

@@ -13,6 +13,7 @@ from tests.support import needs
 tf = needs.package("tensorflow")
 
 from tensorflow.python.distribute.input_ops import auto_shard_dataset
+from tensorflow.python.framework import config
 
 from snapreg.errors import Damaged, Error
 from snapreg.tf import _blocks as blocks
@@ -195,6 +196,14 @@ def test_workers_get_disjoint_and_complete_data(store, count):
 
     shuffled = [auto_shard_dataset(dataset.shuffle(99, seed=1).batch(4), 3, i) for i in range(3)]
     assert sorted(number for share in shuffled for number in flat(share)) == NUMBERS[:count]
+
+
+def test_blocks_are_read_under_op_determinism(store):
+    config.enable_op_determinism()
+    try:
+        assert list(read_blocks([store(Dataset.range(COUNT))]).as_numpy_iterator()) == NUMBERS
+    finally:
+        config.disable_op_determinism()
 
 
 def test_a_thread_may_write_after_the_main_thread_has_ended(tmp_path, monkeypatch):

@@ -213,7 +213,7 @@ def test_a_stream_whose_build_fails_does_not_end_and_says_why(snapshot, divided,
     cause = "Building the snapshot failed: ValueError: a bad record"
     with pytest.raises(tf.errors.OpError, match=cause) as raised:
         values(stream)
-    assert "Traceback" not in raised.value.message and cause in caplog.messages
+    assert "Traceback" not in raised.value.message and caplog.messages.count(cause) == 1
 
 
 def test_a_stream_is_shared_and_hashed_as_the_finished_snapshot_is(snapshot):

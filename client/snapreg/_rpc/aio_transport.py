@@ -51,6 +51,16 @@ class AioTransport:
             self._exchanges = {each: _Exchange(self._channels) for each in settings.addresses}
 
     async def _perform(self, step: Step) -> Any:
+        cancellations = _cancellations()
+        try:
+            return await self._dispatch(step)
+        except asyncio.CancelledError:
+            if _cancellations() != cancellations:
+                raise
+            # gRPC reports a call that a timer or `close` ended as if this task had been cancelled.
+            raise Unreachable(exchange.TOO_LATE) from None
+
+    async def _dispatch(self, step: Step) -> Any:
         if isinstance(step, Sleep):
             return await asyncio.sleep(step.seconds)
         if not forks.is_child():
@@ -97,7 +107,6 @@ class _Exchange:
             self._sent = len(request)
         self.in_use = True
         self._timer = asyncio.get_running_loop().call_later(step.timeout, self._expire)
-        cancellations = _cancellations()
         try:
             if is_new:
                 await _started_or_ended(call)
@@ -107,9 +116,6 @@ class _Exchange:
             answer = await call.read()
         except BaseException as error:
             call.cancel()
-            # gRPC reports a cancelled stream as if this task had been cancelled.
-            if isinstance(error, asyncio.CancelledError) and _cancellations() == cancellations:
-                raise Unreachable(exchange.TOO_LATE) from None
             if isinstance(error, grpc.RpcError):
                 raise translated(error) from None
             raise
@@ -144,15 +150,11 @@ async def _started_or_ended(call: Any) -> None:
 
 
 class _Stream:
-    """gRPC reports a cancelled call as if the reading task had been cancelled; this does not."""
-
     def __init__(self, call: Any) -> None:
         self._call = call
         self._loop = asyncio.get_running_loop()
-        self._cancelled = False
 
     def cancel(self) -> None:
-        self._cancelled = True
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._call.cancel)
 
@@ -160,9 +162,6 @@ class _Stream:
         try:
             if (response := await self._call.read()) is not grpc.aio.EOF:
                 return response
-        except asyncio.CancelledError:
-            if not self._cancelled:
-                raise
         except grpc.RpcError as error:
             raise translated(error) from None
         raise Unreachable("the stream ended")

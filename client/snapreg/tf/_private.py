@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.data.experimental.ops import distribute
-from tensorflow.python.data.ops import dataset_ops, take_op, take_while_op, unbatch_op
+from tensorflow.python.data.ops import dataset_ops, debug_mode, take_op, take_while_op, unbatch_op
 from tensorflow.python.data.util import nest, structure
 from tensorflow.python.ops import script_ops
 from tensorflow.python.saved_model import nested_structure_coder
@@ -107,6 +107,10 @@ def apply_traced(function: Callable[..., Any], dataset: Any, *constants: Hashabl
     traced, spec = _trace(specs, function, *constants, for_stage=False)
     (variant,) = traced(dataset._variant_tensor)
     return tf.data.experimental.from_variant(variant, spec.element_spec)
+
+
+def is_debug_mode() -> bool:
+    return bool(debug_mode.DEBUG_MODE)
 
 
 def unbatch(dataset: Any) -> Any:

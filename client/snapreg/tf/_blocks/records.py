@@ -45,14 +45,21 @@ def remote(extent: Extent, count: Any) -> Any:
     return found
 
 
-def _read(location: Any, compression: Any, offset: Any, count: Any) -> Any:
+def _records(location: Any, compression: Any, offset: Any) -> Any:
     variant = tf.raw_ops.TFRecordDatasetV2(
         filenames=location,
         compression_type=compression,
         buffer_size=0,  # records are large, so a buffer would only add a copy
         byte_offsets=offset,
     )
-    found = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+
+
+def _read(location: Any, compression: Any, offset: Any, count: Any) -> Any:
+    # Inside a function: TensorFlow cannot serialize that op, and tries to under op determinism.
+    found = private.flat_map(
+        tf.data.Dataset.from_tensors((location, compression, offset)), _records
+    )
     # Unlike `take`, this counts failures too. A missing file would be tried for ever.
     tries = tf.data.Dataset.zip(tf.data.Dataset.range(count), found).ignore_errors(log_warning=True)
     blanks = tf.data.Dataset.from_tensors((count, "")).repeat()

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,7 +48,7 @@ class _Feed:
     def __init__(self, directories: Iterable[Root], spec: Any) -> None:
         self._spec = spec
         self._arrived: list[Index] = []
-        self._ended = False
+        self._ended = self._is_logged = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         threading.Thread(
@@ -69,7 +70,12 @@ class _Feed:
         if has_part():
             return self._arrived[step].arrays()
         if self._error:  # raised here, it would come wrapped in a traceback of this callback
-            log.error("%s", summary := _summary(self._error), exc_info=self._error)
+            summary = _summary(self._error)
+            if self._is_logged:
+                time.sleep(_POLL_SECONDS)  # `ignore_errors` asks again and again
+            else:
+                self._is_logged = True
+                log.error("%s", summary, exc_info=self._error)
             return _only(_FAILED, text=summary)
         whole = self._whole()
         return whole.arrays() if workers > 1 and step == 0 else _only(_END)

@@ -11,6 +11,7 @@ from snapreg._keys.keys import Key, within_limits
 from snapreg._keys.making import Ignore, digest_value
 from snapreg._keys.sources import Sources, named_sources
 from snapreg.errors import InputsChanged, Unhashable
+from snapreg.tf import _private as private
 from snapreg.tf._hashing import ops
 from snapreg.tf._hashing.blind_spots import blind_spots, changes_resources
 from snapreg.tf._hashing.callbacks import Callbacks, callback_digests, callback_ingredients
@@ -57,7 +58,12 @@ class HashedPipeline:
         self._computes_paths = bool(untraced) or (
             self._read_only and not hidden and any(map(can_report, paths.untraced))
         )
-        self._python = (callbacks or Callbacks(version, ignore)).keys(graph)
+        try:
+            self._python = (callbacks or Callbacks(version, ignore)).keys(graph)
+        except Unhashable as error:
+            if private.is_debug_mode():
+                error.add_note("tf.data's debug mode makes each function a callback. Turn it off.")
+            raise
         self._has_hidden_state, self._started = bool(hidden or self._python), False
         # Only once: running them may change their state.
         self._callbacks = callback_digests(self._python)
