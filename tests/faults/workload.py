@@ -5,6 +5,7 @@ import inspect
 import os
 import secrets
 import signal
+import threading
 import time
 from collections import Counter, deque
 from functools import partial
@@ -18,6 +19,7 @@ from tests.faults.history import Seen, operation
 
 CLAIM_KEYS = [f"key{n}" for n in range(4)]
 RETIRED = "retired by a job"
+_FORKING = threading.Lock()  # filelock, which the server's code imports, refuses two forks at once
 
 
 async def answer(result):
@@ -107,7 +109,9 @@ class Job:
             return
         key = self._chance.choice(data.KEYS)
         with self._operation("fork") as entry:
-            if not (child := os.fork()):
+            with _FORKING:
+                child = os.fork()
+            if not child:
                 signal.alarm(60)
                 with self._operation("materialize in a child") as entry:
                     build = partial(data.write, key)

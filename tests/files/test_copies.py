@@ -52,6 +52,27 @@ def test_collecting_a_copy_leaves_the_originals_entries_standing(jobs, operator,
     assert kinds(gc(operator, original)) == ["kept", "kept"]
 
 
+@pytest.mark.parametrize("limits", [{}, {"max_size": 0}])
+def test_collecting_a_copy_brings_back_nothing_that_the_original_collected(
+    jobs, operator, original, limits
+):
+    jobs.get("a", original)
+    copy = copy_of(original)
+    assert kinds(gc(operator, original, max_size=0)) == ["deleted"]
+    watch = operator.watch(state=snapreg.FINALIZED)
+    gc(operator, copy, **limits)
+    last = operator.register(done("last"))
+    assert next(watch).id == last.id
+
+
+def test_a_second_collection_stops_a_recovery_that_looked_before_it(jobs, operator, original):
+    made = jobs.get("a", original).snapshot
+    seen = operator._change_state("DeleteSnapshot", snapshot_id=made.id, recoverable=True)
+    operator._change_state("DeleteSnapshot", snapshot_id=made.id, recoverable=True)
+    with pytest.raises(snapreg.WrongState, match="has changed"):
+        operator._change_state("RecoverSnapshot", snapshot_id=made.id, if_revision=seen.revision)
+
+
 @pytest.mark.parametrize("others", [0, 50], ids=["listed at once", "asked one by one"])
 def test_import_and_gc_see_other_volumes_in_a_registry_of_any_size(
     jobs, operator, original, others

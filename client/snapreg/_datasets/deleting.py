@@ -59,6 +59,8 @@ class _Collector:
             if finding.outcome == "delete":
                 return self._delete(entry, finding)
             if finding.outcome == "recover":
+                if moves.has_original(self._root, entry):  # whose own collection may be under way
+                    return finding.but("spared", "its entry belongs to another copy of this root")
                 if retirement.recover(self._registry, self._root, entry):
                     return finding.but("recovered", finding.detail)
                 return finding.but("spared", "it changed, or a file has other contents")
@@ -81,12 +83,9 @@ class _Collector:
         if layout.RETIRED in names and not retirement.is_retired(snapshot):
             retirement.invalidate(registry, entry.id, planned.detail, root)
         is_sound = layout.COMPLETE in names and not retirement.is_retired(snapshot)
-        if is_sound and snapshot.recoverable and inspection.inspect(root, snapshot).intact:
-            if entry.id not in self._evicted:
-                return planned.but("spared", "it has become whole since the plan was made")
-            if snapshot.state == pb.SNAPSHOT_STATE_DELETED:
-                # Deleting it again would not stop a job that is about to recover it.
-                entry = self._recover(snapshot)
+        may_be_back = is_sound and snapshot.recoverable and entry.id not in self._evicted
+        if may_be_back and inspection.inspect(root, snapshot).intact:
+            return planned.but("spared", "it has become whole since the plan was made")
         found = contents.sort(root, snapshot)  # if this fails, the entry stays as it is
         # The mark goes first, so that no job or import recovers what is about to be deleted.
         # This also shows whether the store allows deleting at all.

@@ -84,6 +84,12 @@ def is_intact_elsewhere(root: Root, snapshot: Snapshot) -> bool:
     return False
 
 
+def has_original(root: Root, snapshot: Snapshot) -> bool:
+    """Whether the registry has it under another path, which still holds its volume."""
+    uri = volumes.root_uri(snapshot)
+    return uri != root.uri and not is_remote(uri) and _holds(uri, snapshot.volume, root)
+
+
 def _holds(uri: str, volume: str, seen_from: Root | None) -> bool:
     """Whether the volume is still at this place.
 

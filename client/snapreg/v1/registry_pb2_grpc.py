@@ -317,6 +317,7 @@ class RegistryServiceServicer:
 
     def DeleteSnapshot(self, request, context):
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
+        If both it and the request are `recoverable`, that takes a new revision, to stop a recovery.
         Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
         was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
         """

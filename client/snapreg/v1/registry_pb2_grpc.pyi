@@ -104,6 +104,7 @@ class RegistryServiceStub:
     """
     DeleteSnapshot: _grpc.UnaryUnaryMultiCallable[_registry_pb2.DeleteSnapshotRequest, _registry_pb2.DeleteSnapshotResponse]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
+    If both it and the request are `recoverable`, that takes a new revision, to stop a recovery.
     Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
     was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
     """
@@ -225,6 +226,7 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     """
     DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_registry_pb2.DeleteSnapshotRequest, _registry_pb2.DeleteSnapshotResponse]  # type: ignore[assignment]
     """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
+    If both it and the request are `recoverable`, that takes a new revision, to stop a recovery.
     Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
     was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
     """
@@ -433,6 +435,7 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_registry_pb2.DeleteSnapshotResponse, _abc.Awaitable[_registry_pb2.DeleteSnapshotResponse]]:
         """Marks a snapshot DELETED, after which its files may be removed. Deleting again succeeds.
+        If both it and the request are `recoverable`, that takes a new revision, to stop a recovery.
         Errors: NOT_FOUND; IN_USE if it is WRITING, pinned, needed by a FINALIZED or pinned snapshot, or
         was used after `if_unused_since`, and for some minutes after a restore, while jobs pin again.
         """

@@ -97,4 +97,7 @@ def delete(tx: Transaction, request: rpc.DeleteSnapshotRequest) -> rpc.DeleteSna
         sound = snapshot.recoverable or snapshot.state in (FINALIZED, DUPLICATE)
         recoverable = request.recoverable and sound
         states.move(tx, snapshot, DELETED, request.reason or "deleted", recoverable=recoverable)
+    elif snapshot.recoverable and request.recoverable:
+        # A new revision, which stops a recovery by whoever saw the files that are about to go.
+        states.move(tx, snapshot, DELETED, snapshot.reason, recoverable=True)
     return rpc.DeleteSnapshotResponse(snapshot=snapshot)
