@@ -72,6 +72,19 @@ def test_a_step_forward_drops_no_pin(server, registry, calls, set_clock):
     assert [pin.id for pin in registry.get_snapshot(snapshot.id).pinned_by] == ["paused"]
 
 
+def test_a_restart_on_a_later_clock_drops_no_pin(server, registry, calls, set_clock):
+    snapshot = registry.register(done("h"))
+    calls.claim(calls.start("paused"), "h")
+    set_clock(2 * DAY)
+    server.advance(0)
+    server.stop()
+    server.start()
+    server.advance(101)
+    assert [pin.id for pin in registry.get_snapshot(snapshot.id).pinned_by] == ["paused"]
+    server.advance(DAY)
+    assert not registry.get_snapshot(snapshot.id).pinned_by
+
+
 @pytest.mark.parametrize("database", ["postgres"], indirect=True)
 def test_replicas_count_a_step_once(server, calls, database, set_clock):
     with Server(database) as other, (other_calls := Calls(other.address)).channel:

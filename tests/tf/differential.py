@@ -182,7 +182,12 @@ def comparable(steps, dataset):
 
 
 def races(steps):
-    """Whether two branches take a shuffle's next seed in an order that timing may decide."""
+    """Whether two branches take from one source of randomness in an order that timing decides."""
+    stages = iter(steps)
+    if any(name == "seeded draws" for name, *_ in stages) and any(
+        name == "two branches" and prefetches % 2 for name, _, prefetches in stages
+    ):
+        return True
     names = iter(name for name, *_ in steps)
     shuffles = any(name in ("seeded shuffle", "seeded listing") for name in names)
     return shuffles and "repeat" in names and "two branches" in names

@@ -19,6 +19,8 @@ MEMORY_TIMELINES = 90 * DAY
 
 def resume(tx: Transaction) -> None:
     """A start may follow an outage too short to notice, so it always extends the leases."""
+    if tx.status.skew < 0:  # the time is about to jump ahead, which is no silence of any job's
+        executions.shift_renewals(tx, -tx.status.skew)
     status.adopt_wall_clock(tx.status, tx.clock)
     tx.resume()
 

@@ -16,6 +16,7 @@ _THIS = _c.started_at == bindparam("started_at")
 
 _INSERT = insert(executions)
 _RENEW = update(executions).where(_THIS).values(renewed_at=bindparam("now"))
+_SHIFT = update(executions).where(IS_OPEN).values(renewed_at=_c.renewed_at + bindparam("ahead"))
 _END = update(executions).where(_THIS).values(ended_at=bindparam("now"))
 _GET = select(executions).where(_c.id == bindparam("id"))
 _GET_MANY = select(executions).where(among(_c.id, "ids"))
@@ -51,6 +52,10 @@ def add(tx: Transaction, lease: Lease) -> None:
 def renew(tx: Transaction, lease: Lease) -> Lease:
     tx.write(_RENEW, started_at=lease.started_at, now=tx.status.now)
     return lease._replace(renewed_at=tx.status.now)
+
+
+def shift_renewals(tx: Transaction, ahead: int) -> None:
+    tx.write(_SHIFT, ahead=ahead)
 
 
 def end(tx: Transaction, lease: Lease) -> None:
