@@ -77,7 +77,7 @@ def share(spec: Any, remote: bool, at_once: int, position: Any, *index: Any) -> 
         _blocks,
         remote,
         1 + len(columns_of(spec)),
-        calls=at_once,
+        calls=at_once if remote else min(at_once, 2),  # a local read takes a core
         captured=(rows,),
     )
     return private.map_inline(private.unbatch(fetched), _parse, spec)
