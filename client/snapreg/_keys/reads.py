@@ -30,7 +30,7 @@ from snapreg._storage.sealed import holding
 log = logging.getLogger("snapreg")
 
 _ABSENT = "absent"
-_UNSETTLED = "unsettled"  # matches no state, so the snapshot is not reused
+UNSETTLED = "unsettled"  # matches no state, so the snapshot is not reused
 _NAMED_READS = 20
 _OF_NAMES = ("listing", "pattern")
 
@@ -103,8 +103,11 @@ class Recording:
             for event in sorted(events, key=lambda event: event[:2])
         ]
 
+    def _locations(self, kind: str) -> set[str]:
+        return {event.location for event in self._events if event.kind == kind}
+
     def _is_output(self) -> Callable[[str], bool]:
-        appended = {event.location for event in self._events if event.kind == "appended"}
+        appended = self._locations("appended")
         written: list[str] = []
 
         def is_output(location: str) -> bool:
@@ -144,15 +147,12 @@ class Recording:
                     self.inputs.append(held.id)
                 else:
                     read.setdefault((event.kind, event.location), event)
-        opened = {event.location for event in self._events if event.kind == "file"}
-        appended = {event.location for event in self._events if event.kind == "appended"}
-        self._rewritten = doubtful - opened
+        self._rewritten, appended = doubtful - self._locations("file"), self._locations("appended")
         for location in self._rewritten:
             if location in self._made or location in appended:
                 read.pop(("file", location), None)
         # Nor the links that it made, or that lead to its root, which differ between hosts.
-        own_links = [event.location for event in self._events if event.kind == "new link"]
-        for location in (*own_links, *map(str, Path(self._directory).parents)):
+        for location in (*self._locations("new link"), *map(str, Path(self._directory).parents)):
             read.pop(("link", location), None)
         covered = self._key.coverage()
 
@@ -183,7 +183,7 @@ class Recording:
 
     def _digest(self, event: Event, files: dict[str, str]) -> str:
         if event.location in self._rewritten:
-            return _UNSETTLED
+            return UNSETTLED
         if event.kind == "file":
             return files.get(event.location, _ABSENT)
         if event.kind == "environment":
@@ -195,7 +195,7 @@ class Recording:
             names and [name for name in names if os.path.join(base, name) not in self._made]
             for names in (event.seen, LOOKS[event.kind](event.location))
         )
-        return _digest_seen(event.kind, event.location, then) if then == now else _UNSETTLED
+        return _digest_seen(event.kind, event.location, then) if then == now else UNSETTLED
 
     def _alias(self, path: str) -> str:
         for name, place in ((".", self._working_directory), ("~", os.path.expanduser("~"))):

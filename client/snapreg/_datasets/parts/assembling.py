@@ -22,7 +22,7 @@ from snapreg._datasets.parts.plans import Plan, Whole, parts_of
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import changed
 from snapreg._keys.keys import Key, as_key
-from snapreg._keys.reads import Read
+from snapreg._keys.reads import UNSETTLED, Read
 from snapreg._keys.watching import note_inputs
 from snapreg._rpc.client import RegistryClient
 from snapreg._storage.base import Root
@@ -272,7 +272,7 @@ class Assembly:
             if before.digest != read.digest and read.kind == "file":
                 raise changed(read.path, "modified")
             if before.digest != read.digest:  # no state matches both, so the whole is not reused
-                self._reads[read.kind, read.path] = read._replace(digest="unsettled")
+                self._reads[read.kind, read.path] = read._replace(digest=UNSETTLED)
 
     def _check_not_mixed(self, index: int) -> None:
         """A part whose inputs are newer than this call may not fit those that have been read."""
