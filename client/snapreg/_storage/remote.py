@@ -13,14 +13,14 @@ import xxhash
 from snapreg._common.parallel import each
 from snapreg._storage import cache, checksums, sealing
 from snapreg._storage.base import UNREADABLE, Entry, LinkPolicy, Root
-from snapreg._storage.stores import Store
+from snapreg._storage.stores import Store, dated
 from snapreg.errors import Unstorable
 from snapreg.v1.resources_pb2 import File
 
 _CHUNK_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000 for one object
 _TRANSFERS = 8
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "modify", "created")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "modify")
 _ETAG = "etag:"  # the checksums of directories that snapreg 0.1 and 0.2 wrote under a URL
 
 
@@ -215,14 +215,16 @@ class RemoteRoot(Root):
 
     def _info(self, path: str) -> dict[str, Any] | None:
         try:
-            return dict(self._store.do(lambda fs: fs.info(self._name(path))))
+            return self._store.do(lambda fs: dated(fs, fs.info(self._name(path))))
         except FileNotFoundError, NotADirectoryError:
             return None
 
     def _ls(self, path: str) -> dict[str, dict[str, Any]]:
         top = self._name(path)
         try:
-            listed = self._store.do(lambda fs: fs.ls(top or "/", detail=True))
+            listed = self._store.do(
+                lambda fs: [dated(fs, info) for info in fs.ls(top or "/", detail=True)]
+            )
         except FileNotFoundError:
             return {}
         # A store may list the directory itself, or a file of that name.

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -69,6 +70,14 @@ class Store:
                     raise
             shared.filesystem = self._kind(**self._options, skip_instance_cache=True)
             return _fresh(shared.filesystem, request)
+
+
+def dated(filesystem: Any, info: dict[str, Any]) -> dict[str, Any]:
+    """memory:// lists only when a file was created, which a rewrite leaves as it is."""
+    if filesystem.protocol == "memory" and info["type"] == "file":
+        with suppress(FileNotFoundError):  # or a whole listing would pass for missing
+            return {**info, "modify": filesystem.modified(info["name"])}
+    return info
 
 
 class _Connection:

@@ -13,7 +13,7 @@ from snapreg.errors import InvalidArgument, Unhashable
 
 # What fsspec's file systems call a tag that follows the contents, and else a time.
 _TAGS = ("ETag", "etag", "md5Hash", "blob_id", "sha")
-_TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify", "created")
+_TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify")
 _WEB = ("http", "https")
 _DEEPEST = 40
 
@@ -33,7 +33,7 @@ def is_store(url: str) -> bool:
 
 def versions(url: str) -> dict[str, Version]:
     """Of an object, all under a prefix, or the matches of a pattern. Empty if there is none."""
-    from snapreg._storage.stores import Store
+    from snapreg._storage.stores import Store, dated
 
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
@@ -43,7 +43,8 @@ def versions(url: str) -> dict[str, Version]:
         if parts.scheme in _WEB:
             found = {shown: store.do(lambda filesystem: _page(filesystem, url, shown))}
         else:
-            files = store.do(lambda filesystem: list(_matches(filesystem, store.path_of(url))))
+            path = store.path_of(url)
+            files = store.do(lambda fs: [(n, dated(fs, info)) for n, info in _matches(fs, path)])
             found = {f"{store.scheme}://{host}:{name}": info for name, info in files}
     except FileNotFoundError:
         return {}
