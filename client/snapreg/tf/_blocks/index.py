@@ -1,13 +1,13 @@
 """What a reader needs to know of a dataset's directories, from their manifests."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from snapreg._common import parallel
 from snapreg._keys.digests import digest_json
 from snapreg._storage.base import Root
 from snapreg.tf._blocks import records
@@ -28,8 +28,8 @@ class Index:
         """Raises Damaged for a bad manifest, and ValueError if the element specs differ."""
         remote = {each.uri: each for each in directories if each.local_path("") is None}
         records.remote_directories |= remote
-        with ThreadPoolExecutor(16) as pool:  # threads only slow local reads down
-            manifests = list((pool.map if remote else map)(Manifest.load, directories))
+        # Threads only slow local reads down.
+        manifests = parallel.each(Manifest.load, directories, 16 if remote else 1)
         spec = manifests[0].spec() if spec is None else spec
         checked = {describe(spec)["element_spec"]}
         for directory, manifest in zip(directories, manifests, strict=True):

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import tensorflow as tf
 
+from snapreg._common.parallel import each
 from snapreg._keys.contents import outwait
 from snapreg._keys.sources import Found, scan_path
 from snapreg._storage.paths import absolute, is_remote
@@ -38,8 +38,8 @@ class GraphFiles:
             for path in paths:
                 if not is_remote(path):
                     yield from scan_path(path, absolute(FILE_URL.sub("", path)))
-            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-                yield from filter(None, pool.map(_find_url, filter(is_remote, paths)))
+            urls = [path for path in paths if is_remote(path)]
+            yield from filter(None, each(_find_url, urls, _REQUESTS_AT_ONCE))
         except tf.errors.OpError as error:
             raise Unhashable(f"Cannot examine an input: {error.message}") from error
 
