@@ -139,6 +139,16 @@ def test_ctrl_c_does_not_wait_for_the_flush(registry, tmp_path, before_first_sea
     go_on.set()
 
 
+def test_ctrl_c_leaves_nothing_pinned(registry, root):
+    def interrupted(directory):
+        assert registry.lookup("a")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        registry.materialize_many({"a": writing("a"), "b": interrupted}, root)
+    assert list(registry.list_snapshots(pinned=True)) == []
+
+
 def test_an_exit_in_the_next_build_keeps_the_first(
     registry, tmp_path, before_first_seal, monkeypatch
 ):

@@ -57,7 +57,7 @@ def get_all(
     try:
         with closing(getter.narrator):
             getter.get_all(dict(zip(hashes, recipes, strict=True)))
-    except Exception:  # the caller gets no directory, and so could never release these
+    except BaseException:  # the caller gets no directory, and so could never release these
         getter.release()
         raise
     return [getter.found[graph_hash] for graph_hash in hashes]
