@@ -169,6 +169,14 @@ def test_an_object_with_another_tag_and_the_same_bytes_stays(jobs, operator, s3)
     assert jobs.get("a", s3, pytest.fail) == directory
 
 
+def test_a_file_rewritten_in_memory_is_not_reused(jobs, tmp_path):
+    root = f"memory://{tmp_path.name}"
+    first = jobs.get("a", root, through_fsspec)
+    fsspec.filesystem("memory").pipe(f"{first.snapshot.uri}/config.json", b"[]")
+    second = jobs.get("a", root, through_fsspec)
+    assert held(second.snapshot.uri) == FILES
+
+
 @pytest.mark.parametrize("refused", ["", "/data/"], ids=["all", "the data"])
 def test_a_refused_delete_is_a_failure_and_retires_nothing(
     jobs, operator, s3, monkeypatch, refused
