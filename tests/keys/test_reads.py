@@ -12,6 +12,7 @@ import sqlite3
 import subprocess
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -78,6 +79,37 @@ def test_a_file_that_changes_while_it_is_in_use_fails_the_build(cached, registry
     assert list(registry.list_snapshots(state=snapreg.FINALIZED)) == []
     secret().write_text("abc")
     assert text(cached(ignore="./a.txt")(build)()) == "abc"
+
+
+@pytest.mark.parametrize("move", [shutil.move, os.replace, Path.rename])
+def test_only_what_the_build_made_may_be_moved_into_its_directory(cached, move):
+    @cached()
+    def build(directory, make):
+        if make:
+            subprocess.run(f"echo made > {secret()}", shell=True, check=True)
+        move(secret(), f"{directory}/text")
+
+    assert text(build(True)) == "made\n"
+    secret().write_text("the only copy")
+    time.sleep(0.03)  # file times are coarse
+    with pytest.raises(snapreg.Misuse, match=r"a\.txt.*Copy it"):
+        build(False)
+    assert secret().read_text() == "the only copy"
+
+
+@pytest.mark.parametrize("pattern", ["*.jpg", "[a-c].jp[!x]", "?.JPG"])
+def test_a_pattern_that_ignores_case_sees_a_new_file_in_any_case(cached, pattern):
+    @cached()
+    def build(directory, backwards):
+        found = secret("sotohp").rglob(backwards[::-1], case_sensitive=False)
+        Path(directory, "text").write_text(" ".join(sorted(path.name for path in found)))
+
+    Path("photos").mkdir(), Path("photos/a.jpg").touch()
+    assert text(first := build(pattern[::-1])) == "a.jpg"
+    Path("photos/notes.txt").touch()
+    assert build(pattern[::-1]) == first
+    Path("photos/B.Jpg").touch()
+    assert text(build(pattern[::-1])) == "B.Jpg a.jpg"
 
 
 def test_what_belongs_to_libraries_the_system_or_the_build_is_no_input(cached):

@@ -12,6 +12,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from snapreg._keys import commands
@@ -21,10 +22,12 @@ from snapreg._keys.log import Log
 from snapreg._keys.looking import matches_of, signature_of
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
+from snapreg.errors import Misuse
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
 _WRITES = re.compile(r"[Ww]rite|to_(parquet|feather|orc|hdf)")
+_LETTER_OR_SET = re.compile(r"[^\W\d_]|\[!?.[^]]*]")
 # They make calls that the user's code handed them, as in `pool.map(os.system, commands)`.
 _RUNNERS = {
     *("concurrent.futures.thread", "concurrent.futures.process", "threading", "joblib.parallel"),
@@ -99,7 +102,15 @@ def _on_glob(
 
 
 def _on_path_glob(log: Log, caller: str, _: list[str], path: Any, pattern: Any) -> None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    call = next((frame for frame in frames if frame.f_code is Path.glob.__code__), None)
+    if call and call.f_locals["case_sensitive"] is False:  # the event does not say
+        pattern = _LETTER_OR_SET.sub(_in_either_case, str(pattern))
     _note_pattern(log, str(path), str(pattern), _acts_for_user(caller))
+
+
+def _in_either_case(found: re.Match[str]) -> str:
+    return f"[{found[0]}{found[0].swapcase()}]" if len(found[0]) == 1 else "?"
 
 
 def _note_pattern(log: Log, directory: str, pattern: str, with_files: bool) -> None:
@@ -183,8 +194,13 @@ def _on_mkdir(log: Log, _: str, __: list[str], path: Any, *___: Any) -> None:
 
 
 def _on_rename(log: Log, _: str, __: list[str], source: Any, target: Any, *___: Any) -> None:
-    kind = "made directory" if os.path.isdir(source) else "made file"
-    log.note(kind, _text(target))
+    source, target = _text(source), _text(target)
+    if log.is_output(target) and log.predates(source):
+        raise Misuse(
+            f"The build tried to move {source!r}, which it did not make, into its directory. "
+            "A failed build or `snapreg gc` would then delete the only copy. Copy it instead."
+        )
+    log.note("made directory" if os.path.isdir(source) else "made file", target)
 
 
 def _on_link(log: Log, _: str, __: list[str], source: Any, *___: Any) -> None:

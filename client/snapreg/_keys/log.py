@@ -32,6 +32,7 @@ class Build(NamedTuple):
     reaches_cached: bool
     working_directory: str
     made: tuple[str, ...]  # directories
+    started: int  # in ns
     modules: frozenset[str] = frozenset()  # in a worker, the files of those that the job had loaded
 
 
@@ -46,11 +47,12 @@ class Log:
         self._made = Made(*build.made)
 
     @classmethod
-    def start(cls, key: Key, directory: str) -> Log:
+    def start(cls, key: Key, directory: str, started: int) -> Log:
         """`directory` is where the build writes."""
         import tempfile
 
-        build = Build(frozenset(key.ingredients), key.reaches_cached, os.getcwd(), (directory,))
+        names = frozenset(key.ingredients)
+        build = Build(names, key.reaches_cached, os.getcwd(), (directory,), started)
         return cls(build, tempfile.TemporaryFile("a+b", buffering=0))
 
     def for_worker(self) -> tuple[Build, int]:
@@ -81,6 +83,10 @@ class Log:
 
     def has_made(self, path: str) -> bool:
         return absolute(path) in self._made
+
+    def predates(self, path: str) -> bool:
+        """Whether a file was there before the build. Raises OSError if it is missing."""
+        return not self.has_made(path) and os.lstat(path).st_ctime_ns < self.build.started
 
     def note(self, kind: str, path: str) -> None:
         is_path = kind not in NOT_PATHS

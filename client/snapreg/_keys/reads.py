@@ -65,7 +65,7 @@ class Recording:
             yield
             return
         forget_files()
-        with closing(Log.start(self._key, self._directory)) as noted:
+        with closing(Log.start(self._key, self._directory, self._started)) as noted:
             with watching(noted):
                 yield
             noted.note_edited_modules()
