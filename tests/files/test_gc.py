@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import snapreg
-from snapreg._datasets import layout, volumes
+from snapreg._datasets import deleting, layout, volumes
 from snapreg._storage.roots import open_root
 from snapreg.files import collection
 from snapreg.files.importing import import_paths
@@ -253,3 +253,30 @@ def test_racing_jobs_never_lose_their_files(server, registry, tmp_path):
         job.result()
     assert {f.outcome for f in seen} == {"deleted", "spared"}
     assert {"being written", "pinned by a job"} <= {f.detail for f in seen}
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_another_registrys_job_that_starts_during_a_deletion_keeps_its_files(
+    server, registry, root, monkeypatch, moment
+):
+    """It starts just before or just after the collection's last look for such jobs."""
+    make(server, root, "a")
+    look, looks, got = deleting._Collector._check_unused, [], []
+
+    def interleaved(collector, entry):
+        looks.append(entry)
+        if len(looks) == 1 or moment == "after":
+            look(collector, entry)
+        if len(looks) == 2:
+            got.append(job.materialize("a", root, lambda into: write(f"{into}/part")))
+            got.append(contents(got[0]))
+            if moment == "before":
+                look(collector, entry)
+
+    monkeypatch.setattr(deleting._Collector, "_check_unused", interleaved)
+    with Server() as other, other.client() as job:
+        import_paths(job, root)
+        (finding,) = gc(registry, root, **EVERYTHING)
+        assert finding.outcome == {"before": "spared", "after": "deleted"}[moment]
+        assert contents(got[0]) == got[1] != {}
+    assert not open_root(root).exists(f"{finding.uri.rpartition('/')[2]}/{layout.DELETING}")

@@ -98,10 +98,13 @@ class _Collector:
                 if_unused_since=entry.used_at,
                 recoverable=True,
             )
-            self._check_unused(entry)  # again, since a job may have started during that commit
+            # A job leaves its note and then looks for this mark, so one of the two sees the other.
+            if layout.DESCRIPTION in names and layout.RETIRED not in names:
+                layout.add_mark(root, directory, layout.DELETING, durable=False)
+            self._check_unused(entry)
             data = {name for name in found.ours if "/" in name}
             root.prune(directory, data)
-            root.prune(directory, found.ours.keys() - data - {layout.COMPLETE})
+            root.prune(directory, {*found.ours, layout.DELETING} - data - {layout.COMPLETE})
         except OSError, InUse:
             if is_sound:
                 self._undo(snapshot)
@@ -144,7 +147,9 @@ class _Collector:
                 deleted and inspection.inspect(self._root, snapshot).problem
             ):
                 return
-            layout.add_mark(self._root, layout.directory_of(snapshot), layout.COMPLETE)
+            directory = layout.directory_of(snapshot)
+            layout.add_mark(self._root, directory, layout.COMPLETE)
+            self._root.unlink(f"{directory}/{layout.DELETING}")
             if deleted:
                 self._recover(now)
 

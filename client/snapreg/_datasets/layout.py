@@ -18,10 +18,11 @@ LAYOUT = "snapreg-directory/1"
 READS = "reads.json"  # what its build read, if its key holds code
 # Marks: empty files beside the data.
 COMPLETE = "COMPLETE"  # the registry finalized it, and no collection has begun
+DELETING = "DELETING"  # a collection has begun; it counts only while COMPLETE is missing
 RETIRED = "RETIRED"  # somebody invalidated it
 SUSPECT = "SUSPECT"  # a file had other contents, so sizes and stamps prove nothing
 CHECKED = "CHECKED-"  # and a digest of stamps: the files had their checksums with those stamps
-MARK = re.compile(f"{COMPLETE}|{RETIRED}|{SUSPECT}|{CHECKED}[0-9a-f]+")
+MARK = re.compile(f"{COMPLETE}|{DELETING}|{RETIRED}|{SUSPECT}|{CHECKED}[0-9a-f]+")
 UNREGISTERED = "unregistered-"
 UNREGISTERED_NOTE = "it belongs to a job that went on without the registry"
 

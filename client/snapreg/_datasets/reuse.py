@@ -27,7 +27,11 @@ def checked(registry: RegistryClient, root: Root, snapshot: Snapshot) -> Conditi
             return condition
         time.sleep(0.25)
     if layout.is_ours(snapshot) and layout.COMPLETE not in condition.names:
-        mark_complete(root, snapshot)  # its writer died before it could
+        if layout.DELETING in condition.names:
+            condition.problem = "`snapreg gc` has begun to delete it"
+            _act_on(registry, root, snapshot, condition)
+        else:
+            mark_complete(root, snapshot)  # its writer died before it could
     return condition
 
 
