@@ -180,7 +180,7 @@ def test_an_interrupted_collection_is_finished_by_the_next(server, registry, tmp
     monkeypatch.setattr(os, "unlink", until_a_file_has_gone)
     assert outcomes(gc(registry, tmp_path, **EVERYTHING)) == {"a": "failed"}
     monkeypatch.undo()
-    assert sorted(os.listdir(directory)) == ["data", "snapshot.json"]  # the mark went first
+    assert sorted(os.listdir(directory)) == ["DELETING", "data", "snapshot.json"]  # not COMPLETE
     assert registry.lookup("a") is None
     assert outcomes(gc(registry, tmp_path)) == {"a": "deleted"}
     assert not directory.exists()

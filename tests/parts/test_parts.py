@@ -9,9 +9,11 @@ import pytest
 import snapreg
 from snapreg._datasets import inspection, parts
 from snapreg._datasets.building import Recipe
+from snapreg._datasets.parts import assembling
 from snapreg._storage.roots import open_root
 from snapreg.files import collection, importing, verification
 from snapreg_server.testing import Server
+from tests.support.processes import eventually
 
 
 @pytest.fixture
@@ -148,6 +150,24 @@ def test_a_stream_gives_parts_as_they_come_and_never_ends_short(registry, tmp_pa
     stream = parts.Stream(*Words("abc").arguments(registry, tmp_path))
     assert text(stream) == text(stream) == text(stream.whole().parts) == "abc"
     stream.release()
+
+
+def test_a_stream_waits_a_moment_for_its_first_part_before_it_builds_on(
+    server, registry, tmp_path, monkeypatch
+):
+    def until_awaited(word):
+        (claim,) = other.list_snapshots(graph_hash="word-a")
+        begun.set()
+        eventually(lambda: other.get_snapshot(claim.id).waiters)
+
+    monkeypatch.setattr(assembling, "_SHARE_TO_WAIT", 10**5)
+    begun, other, first_was_ready = threading.Event(), server.client(), {}
+    mine = Words("abc", lambda word: first_was_ready.update({word: bool(other.lookup("word-a"))}))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(Words("a", until_awaited).get, other, tmp_path)
+        assert begun.wait(30)
+        assert text(parts.Stream(*mine.arguments(registry, tmp_path))) == "abc"
+    assert first_was_ready == {"b": False, "c": True}
 
 
 def test_many_parts_make_one_line_of_progress(registry, tmp_path, caplog):
