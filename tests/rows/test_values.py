@@ -242,8 +242,9 @@ def test_arrow_tensors_may_be_permuted_or_missing(make):
 
 
 @pytest.mark.parametrize("inputs", [[], [[], []]])
-def test_there_may_be_no_rows(make, inputs):
+def test_there_may_be_no_rows(make, inputs, caplog):
     rows = make(each, inputs)
+    assert ("was given no inputs" in caplog.text) == (not inputs)
     assert (len(rows), list(rows), list(rows.batches(2, seed=0))) == (0, [], [])
     assert rows.to_arrow().num_rows == 0
     with pytest.raises(IndexError):
@@ -286,6 +287,12 @@ def test_rows_that_disagree_name_the_input_and_the_column(make, together, first,
 def test_what_cannot_be_stored_is_refused(make, result, message):
     with pytest.raises(snapreg.Unstorable, match=f"input 7.*{message}"):
         make(lambda _: result, [7])
+
+
+def test_a_data_frame_is_refused_by_its_own_name(make):
+    pandas = needs.package("pandas")
+    with pytest.raises(snapreg.Unstorable, match="is of type DataFrame"):
+        make(lambda n: pandas.DataFrame({"n": [n]}), [7])
 
 
 def test_an_error_in_the_function_names_its_input(make, caplog):

@@ -1,6 +1,7 @@
 """`rows`: a function's rows for many inputs, which jobs build between them."""
 
 import importlib.util
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -18,6 +19,8 @@ from snapreg._rows.inputs import listed
 from snapreg._rows.reading import Rows
 from snapreg._storage.roots import StorageOptions, open_root
 from snapreg.errors import Error
+
+log = logging.getLogger("snapreg")
 
 
 def rows[T](
@@ -70,6 +73,8 @@ def rows[T](
     client, place = client_or_default(registry), open_root(root, storage_options)
     ignore = reusable(ignore)
     values = listed(inputs, version, ignore)
+    if not values:
+        log.warning("snapreg.rows was given no inputs, so it has no rows. Is a path misspelt?")
     spans = parts.cut(values)
 
     def inputs_of(index: int) -> list[T]:

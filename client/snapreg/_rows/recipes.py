@@ -128,7 +128,7 @@ class SchemaCheck:
 def _items(result: Any) -> Iterable[Any]:
     if isinstance(result, Mapping | pa.RecordBatch | pa.Table):
         return [result]
-    if not isinstance(result, Iterable):
+    if not isinstance(result, Iterable) or hasattr(result, "columns"):  # a DataFrame yields names
         raise fields.Mismatch(f"is of type {type(result).__name__}. Yield dicts, or Arrow batches")
     return result
 
