@@ -18,7 +18,9 @@ import pytest
 
 from snapreg import content, make_key
 from snapreg._keys.keys import as_key
+from snapreg._storage.paths import unchained
 from snapreg.errors import InputsChanged, Unhashable
+from tests.support import needs
 
 
 @dataclasses.dataclass
@@ -267,3 +269,27 @@ def test_threads_may_format_keys_at_once():
     finally:
         sys.setswitchinterval(interval)
     assert texts == [keys * 100] * 4
+
+
+@pytest.mark.parametrize("url", ["zip://a.txt::a.zip", "simplecache::zip://*.txt::file://a.zip"])
+def test_a_chain_of_urls_counts_by_where_its_bytes_lie(url):
+    keys = set()
+    for contents in ("one", "two"):
+        write("a.zip", contents)
+        keys |= {make_key(url), make_key(url.replace("txt", "csv")), key_of(url)}
+    assert len(keys) == 6
+
+
+@pytest.mark.parametrize("url", ["sftp://[::1]/a", "sftp://user:word@[fe80::1]:22/a", "a::b"])
+def test_other_colons_make_no_chain(url):
+    assert unchained(url) == url
+
+
+def test_arrow_datasets_and_fragments_count_by_their_files():
+    arrow, parquet = needs.package("pyarrow"), needs.package("pyarrow.parquet")
+    keys = []
+    for number in (1, 1, 2):
+        parquet.write_table(arrow.table({"n": [number]}), "a.parquet")
+        dataset = needs.package("pyarrow.dataset").dataset("a.parquet")
+        keys.append((make_key(dataset), make_key(list(dataset.get_fragments()))))
+    assert keys[0] == keys[1] and set(keys[1]).isdisjoint(keys[2])

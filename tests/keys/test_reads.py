@@ -9,7 +9,9 @@ import os
 import pickle
 import shutil
 import sqlite3
+import string
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -110,6 +112,63 @@ def test_a_pattern_that_ignores_case_sees_a_new_file_in_any_case(cached, pattern
     assert build(pattern[::-1]) == first
     Path("photos/B.Jpg").touch()
     assert text(build(pattern[::-1])) == "B.Jpg a.jpg"
+
+
+@pytest.mark.parametrize("name", ["bd.a", "a.db"], ids=["read", "named"])
+def test_commits_that_are_only_in_a_write_ahead_log_count(cached, name):
+    @cached()
+    def count(directory, name):
+        with closing(sqlite3.connect(name if name == "a.db" else name[::-1])) as reader:
+            Path(directory, "text").write_text(str(reader.execute("SELECT * FROM t").fetchall()))
+
+    with closing(sqlite3.connect("a.db")) as writer:
+        writer.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (n)")
+    assert text(count(name)) == "[]"
+    with closing(sqlite3.connect("a.db", autocommit=True)) as writer:
+        keys = {snapreg.make_key({}, sources="a.db")}
+        for n, expected in enumerate(["[(0,)]", "[(0,), (1,)]"]):
+            writer.execute("INSERT INTO t VALUES (?)", [n])
+            assert text(found := count(name)) == expected and count(name) == found
+            keys.add(snapreg.make_key({}, sources="a.db"))
+        assert len(keys) == 3
+
+
+def by_template(name):
+    return string.Template(f"${name}").substitute(os.environ)
+
+
+def by_settings(name):
+    from omegaconf import OmegaConf
+
+    return OmegaConf.create({"value": f"${{oc.env:{name}}}"}).value
+
+
+def by_shell(name):
+    return subprocess.check_output(f'printf "${name}"', shell=True, text=True)
+
+
+@pytest.mark.parametrize("read", [by_template, by_settings, by_shell])
+def test_a_variable_that_a_text_names_counts(cached, monkeypatch, read):
+    @cached()
+    def build(directory):
+        Path(directory, "text").write_text(read("HTGNEL"[::-1]))
+
+    if read is by_settings:
+        needs.package("omegaconf")
+    for length in "12":
+        monkeypatch.setenv("LENGTH", length)
+        assert text(build()) == length
+
+
+def test_a_module_that_a_command_runs_counts(cached):
+    @cached()
+    def build(directory):
+        printed = subprocess.check_output([sys.executable, "-B", "-m", "perp"[::-1]], text=True)
+        Path(directory, "text").write_text(printed)
+
+    for number in "12":
+        Path("prep.py").write_text(f"print({number}, end='')")
+        assert text(build()) == number
 
 
 def test_what_belongs_to_libraries_the_system_or_the_build_is_no_input(cached):

@@ -347,3 +347,11 @@ for number in (1, 1, 2):
 """
     first, again, edited = printed(f"import os; os.environ['IPYTHONDIR'] = 'ipython'{code}").split()
     assert first == again != edited
+
+
+@pytest.mark.parametrize("options", [{}, {"version": 1}, {"ignore": "get_ipython"}])
+def test_a_notebooks_shell_command_is_refused(options):
+    inputs = needs.package("IPython.core.inputtransformer2").TransformerManager()
+    make = program(inputs.transform_cell("def make():\n    !echo {N}"), N=1, get_ipython=object)
+    with pytest.raises(Unhashable, match=r"make runs a `!command`.*subprocess\.run"):
+        make_key(make, **options)

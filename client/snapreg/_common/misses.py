@@ -35,8 +35,14 @@ _KINDS = {
     "pattern": "matches of",
     "path": "presence of",
     "link": "target of",
+    "commits": "commits to",
+    "object": "object",
+    "objects": "matches of",
 }
-_READ_KINDS = ("file", "listing", "pattern", "path", "size", "link", "environment", "code")
+_READ_KINDS = (
+    *("file", "listing", "pattern", "path", "size", "link", "environment", "code"),
+    *("commits", "object", "objects"),
+)
 _SUMS = ("input_files", "reads", "parts")  # each is a digest of many others
 _NO_FILES = hashlib.sha256(b"[]").hexdigest()  # the "input_files" of a key that has none
 _MOST_WORDS = 6

@@ -117,6 +117,7 @@ def library_name(value: Any, name: object = None) -> tuple[str, str] | None:
                 found: Any = sys.modules.get(module)
                 for step in each.split("."):
                     found = getattr(found, "__dict__", {}).get(step)
+                found = found.__func__ if isinstance(found, staticmethod) else found
                 if found is value or ORIGINALS.get(id(found), WHOLE) is value:
                     return module, each
     return None

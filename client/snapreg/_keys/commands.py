@@ -4,23 +4,30 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from snapreg._keys.mentions import is_too_general
 
 _WRITTEN = re.compile(r""">+\s*("[^"]*"|'[^']*'|[^\s'"<>|;&()]+)""")
 _WORD = re.compile(r"""[^\s'"<>|;&=]+""")  # also what follows `--input=`
+_VARIABLE = re.compile(r"\$\{?([A-Z_][A-Z0-9_]+)")
+_MODULE = re.compile(r" -m +([\w.]+)")  # of `python -m`
 _CHOICES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 
-def words_of(arguments: Iterable[str]) -> set[str]:
+def variables_of(arguments: Sequence[str]) -> set[str]:
+    return set(_VARIABLE.findall(" ".join(arguments)))
+
+
+def words_of(arguments: Sequence[str]) -> set[str]:
     """Any argument may be a script for a shell. What that redirects its output to is left out."""
     words = set(arguments)
     for script in [_WRITTEN.sub(" ", argument) for argument in words]:
         words.update(_WORD.findall(script))
         for word in _split(script):
             words.update([word, *_split(word)])  # as in `bash -c '...'`
+    words.update(f"{name.replace('.', '/')}.py" for name in _MODULE.findall(" ".join(arguments)))
     return {_CHOICES.sub("*", word) for word in words if word}
 
 

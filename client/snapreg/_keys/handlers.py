@@ -15,17 +15,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from snapreg._keys import commands
+from snapreg._keys import commands, objects
 from snapreg._keys.files import READ_EVENT
 from snapreg._keys.libraries import library_of
 from snapreg._keys.log import Log
-from snapreg._keys.looking import matches_of, signature_of
+from snapreg._keys.looking import matches_of
+from snapreg._keys.sources import URL_EVENT
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
-from snapreg.errors import Misuse
+from snapreg._storage.versions import PREFIX, object_url
+from snapreg.errors import Misuse, Unhashable
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
+_FILL_IN_VARIABLES = ("string", "omegaconf", "jinja2")  # those that the user's text names
 _WRITES = re.compile(r"[Ww]rite|to_(parquet|feather|orc|hdf)")
 _LETTER_OR_SET = re.compile(r"[^\W\d_]|\[!?.[^]]*]")
 # They make calls that the user's code handed them, as in `pool.map(os.system, commands)`.
@@ -134,10 +137,47 @@ def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     if helpers or not (reads_tables or _acts_for_user(caller)):
         return
     path = os.path.expanduser(_text(path))
-    if not os.path.isdir(path):
+    if object_url(path):
+        if reads_tables:
+            _on_url(log, caller, helpers, path)
+    elif not os.path.isdir(path):
         log.note("possible file", path)
     elif reads_tables:
         _note_pattern(log, path, "**", with_files=True)
+
+
+def _on_url(log: Log, _: str, __: list[str], url: str) -> None:
+    """It may name an object, a prefix or a pattern."""
+    if _note_object(log, "object", url) == PREFIX:
+        _note_object(log, "objects", f"{glob.escape(url.rstrip('/'))}/**")
+    elif glob.has_magic(url):
+        _note_object(log, "objects", url)
+
+
+def _on_fsspec(log: Log, _: str, __: list[str], filesystem: Any, uses: Any) -> None:
+    for kind, path in uses():
+        url = filesystem.unstrip_protocol(str(path))
+        _note_object(log, kind, url, filesystem.exists if kind == "object" else filesystem.glob)
+
+
+def _note_object(log: Log, kind: str, given: str, finds: Callable[[str], Any] | None = None) -> Any:
+    """Returns what was seen, if it is news. `finds` looks with the build's own settings."""
+    if not (url := object_url(given)) or (bucket := url.split("/")[2]) in log.unseen_buckets:
+        return None
+    try:
+        event = log.note(kind, url)
+        if event and not event.seen and finds and finds(url):
+            raise Unhashable(f"{url!r} is not there with the default settings for its store")
+    except Unhashable as error:
+        if "version" not in log.build.ingredients:
+            raise Unhashable(
+                f"{error}. So a later job could not tell whether what the build read has changed. "
+                "Put the store's endpoint and credentials in the environment. Or pass version= "
+                "with a value that you change along with those objects."
+            ) from error
+        log.unseen_buckets.add(bucket)
+        return None
+    return event and event.seen
 
 
 def _is_writing_a_table() -> bool:
@@ -149,7 +189,9 @@ def _is_writing_a_table() -> bool:
 
 
 def _on_variable(log: Log, caller: str, helpers: list[str], name: Any) -> None:
-    if _called(helpers) in _READ_ONE_VARIABLE and _is_users(caller):
+    if _called(helpers) in _READ_ONE_VARIABLE and (
+        _is_users(caller) or caller.partition(".")[0] in _FILL_IN_VARIABLES
+    ):
         log.note("environment", _text(name))
 
 
@@ -158,7 +200,10 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
         return
     given = [command] if isinstance(command, str | bytes | os.PathLike) else command
     directory = _text(directory or "")
-    for word in commands.words_of(map(_text, given)):
+    arguments = [*map(_text, given)]
+    for name in commands.variables_of(arguments):
+        log.note("environment", name)
+    for word in commands.words_of(arguments):
         if os.path.isfile(path := os.path.join(directory, word)):
             if not (os.path.isabs(word) and os.access(path, os.X_OK)):
                 log.note("possible file", path)
@@ -230,8 +275,7 @@ def _on_database(log: Log, _: str, __: list[str], name: Any) -> None:
     path = path[5:].partition("?")[0] if path.startswith("file:") else path
     if os.path.isfile(path):
         log.note("file", path)
-        if signature_of(f"{path}-wal"):
-            log.note("file", f"{path}-wal")
+        log.note("commits", path)
     elif path not in ("", ":memory:"):
         log.note("made file", path)
 
@@ -259,5 +303,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.readlink": _on_readlink,
     "os.symlink": _on_symlink,
     "sqlite3.connect": _on_database,
+    objects.EVENT: _on_fsspec,
     READ_EVENT: _on_inputs,
+    URL_EVENT: _on_url,
 }

@@ -27,7 +27,7 @@ STANDARD = Library("", "")
 def library_of(module: str | None) -> Library | None:
     """The library that a module belongs to, or None for the user's code. Imports nothing."""
     top = (module or "").partition(".")[0]
-    if top == "snapreg" or top in sys.builtin_module_names:
+    if top == "snapreg" or top in sys.builtin_module_names or top.startswith("_cython_"):
         return STANDARD
     if top in ("", "__main__", "__mp_main__"):
         return None

@@ -5,6 +5,7 @@ Every thread and worker of the build appends to it. It is an unnamed file.
 
 import json
 import os
+import re
 import sys
 from functools import cached_property
 from types import ModuleType
@@ -12,13 +13,15 @@ from typing import IO, Any, NamedTuple
 
 from snapreg._keys import at_import
 from snapreg._keys.keys import Key
-from snapreg._keys.looking import LOOKS, NOT_PATHS, signature_of
+from snapreg._keys.looking import LOOKS, NOT_PATHS, URLS, signature_of
 from snapreg._keys.not_inputs import NotInputs
-from snapreg._storage.paths import absolute
+from snapreg._storage.paths import absolute, is_remote
+from snapreg._storage.versions import object_url
 
 
 class Event(NamedTuple):
-    # One in LOOKS, or "made file", "made directory", "new link", "appended" or "snapshot".
+    # One in LOOKS; "made file", "made directory" or "made object"; "new link", "appended" or
+    # "snapshot".
     kind: str
     path: str  # as it was spelt, if the working directory was the build's
     location: str
@@ -33,6 +36,7 @@ class Build(NamedTuple):
     working_directory: str
     made: tuple[str, ...]  # directories
     started: int  # in ns
+    known_urls: frozenset[str]  # those that the key holds or ignores, with all under them
     modules: frozenset[str] = frozenset()  # in a worker, the files of those that the job had loaded
 
 
@@ -45,6 +49,8 @@ class Log:
         self._file = file
         self._noted: set[tuple[str, str]] = set()
         self._made = Made(*build.made)
+        self._known_urls = Made(*build.known_urls, *filter(None, map(object_url, build.made)))
+        self.unseen_buckets: set[str] = set()
 
     @classmethod
     def start(cls, key: Key, directory: str, started: int) -> Log:
@@ -52,7 +58,10 @@ class Log:
         import tempfile
 
         names = frozenset(key.ingredients)
-        build = Build(names, key.reaches_cached, os.getcwd(), (directory,), started)
+        # A key names an object as `s3://bucket:bucket/name`.
+        held = (re.sub("://[^/]*:", "://", place) for place in key.locations() if place[0] != "/")
+        urls = frozenset(filter(None, map(object_url, [*held, *key.ignore])))
+        build = Build(names, key.reaches_cached, os.getcwd(), (directory,), started, urls)
         return cls(build, tempfile.TemporaryFile("a+b", buffering=0))
 
     def for_worker(self) -> tuple[Build, int]:
@@ -88,19 +97,24 @@ class Log:
         """Whether a file was there before the build. Raises OSError if it is missing."""
         return not self.has_made(path) and os.lstat(path).st_ctime_ns < self.build.started
 
-    def note(self, kind: str, path: str) -> None:
-        is_path = kind not in NOT_PATHS
+    def note(self, kind: str, path: str) -> Event | None:
+        """Returns the event, unless it is no news or no input."""
+        is_path = kind not in (*NOT_PATHS, *URLS)
         location = absolute(path) if is_path else path
+        if kind in URLS and (location in self._known_urls or location in self._made):
+            return None
         if kind in ("file", "possible file", "listing") and location in self._made:
             path = location = os.path.realpath(location)  # it may be a link to an input
         if (kind, location) in self._noted or location in self._not_inputs:
-            return
+            return None
         self._noted.add((kind, location))
         if is_path and os.getcwd() != self.build.working_directory:
             path = location
-        event = Event(kind, path, location, LOOKS.get(kind, os.path.realpath)(location))
+        look = LOOKS.get(kind, os.path.realpath if is_path else str)
+        event = Event(kind, path, location, look(location))
         self._made.add(event)
         self.append(event)
+        return event
 
     def append(self, event: Event) -> None:
         line = json.dumps(event).encode() + b"\n"
@@ -128,7 +142,8 @@ class Made:
 
     def __init__(self, *directories: str) -> None:
         self._files: set[str] = set()
-        self.directories = {*directories, *map(os.path.realpath, directories)}
+        local = (directory for directory in directories if not is_remote(directory))
+        self.directories = {*directories, *map(os.path.realpath, local)}
 
     def add(self, event: Event) -> None:
         if event.kind.startswith("made"):

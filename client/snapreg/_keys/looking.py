@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from snapreg._keys.anatomy import resolve
-from snapreg._keys.contents import Signature
+from snapreg._keys.contents import Signature, digest_files
 from snapreg._keys.digests import digest_json
+from snapreg._keys.sources import write_ahead_log
 from snapreg._keys.walk import Walk
 from snapreg._storage.roots import MARKER
+from snapreg._storage.versions import object_version, object_versions
 
 
 def names_in(location: str) -> list[str] | None:
@@ -69,6 +71,12 @@ def _target(location: str) -> str | None:
         return None
 
 
+def _commits(database: str) -> str | None:
+    if (log := write_ahead_log(database)) and (found := signature_of(log)):
+        return digest_files({log: found}, None)[log]
+    return None
+
+
 def variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
     return digest_json([name, environment[name]]) if name in environment else None
 
@@ -90,7 +98,11 @@ LOOKS: dict[str, Callable[[str], Any]] = {
     "path": _presence,
     "size": _size,
     "link": _target,
+    "commits": _commits,
+    "object": object_version,
+    "objects": object_versions,
     "environment": variable,
     "code": _code,
 }
 NOT_PATHS = ("environment", "code")
+URLS = ("object", "objects", "made object")

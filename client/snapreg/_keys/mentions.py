@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 
-from snapreg._storage.paths import is_remote, local_path
+from snapreg._storage.paths import is_remote, local_path, unchained
 from snapreg._storage.versions import is_store
 
 # More often a separator, or a place for scratch files, than an input.
@@ -38,7 +38,7 @@ class Mentions:
     def _is_path(self, text: str) -> bool:
         if len(text) > 4096 or "\0" in text or "\n" in text or is_too_general(text):
             return False
-        if is_remote(text):
+        if is_remote(text := unchained(text)):
             return is_store(text)
         path = local_path(text)
         first = path.partition("/")[0]

@@ -15,13 +15,14 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from snapreg._common.parallel import each
 from snapreg._keys.contents import Signature, digest_files
 from snapreg._keys.digests import digest_json
 from snapreg._keys.files import READ_EVENT, changed
 from snapreg._keys.keys import Key
 from snapreg._keys.loaders import forget_files
 from snapreg._keys.log import Event, Log, Made
-from snapreg._keys.looking import LOOKS, NOT_PATHS, signature_of, variable
+from snapreg._keys.looking import LOOKS, NOT_PATHS, URLS, signature_of, variable
 from snapreg._keys.sources import is_ignored
 from snapreg._keys.watching import watching
 from snapreg._storage.paths import absolute
@@ -81,6 +82,7 @@ class Recording:
             return None
         events = self._inputs()
         self._key.check_inputs(self._is_output())
+        self._check_objects([event for event in events if event.kind in URLS])
         files = {}
         for event in events:
             if event.location in self._rewritten:
@@ -102,6 +104,14 @@ class Recording:
             Read(event.kind, event.path, self._alias(event.path), self._digest(event, digests))
             for event in sorted(events, key=lambda event: event[:2])
         ]
+
+    def _check_objects(self, events: list[Event]) -> None:
+        present = each(lambda event: LOOKS[event.kind](event.location), events)
+        for event, now in zip(events, present, strict=True):
+            if now != event.seen:
+                if event.kind == "object" and event.seen:
+                    raise changed(event.location, "modified" if now else "removed")
+                self._rewritten.add(event.location)
 
     def _locations(self, kind: str) -> set[str]:
         return {event.location for event in self._events if event.kind == kind}
@@ -206,7 +216,9 @@ class Recording:
 
 def further_key(key: Key, reads: Sequence[Read], memo: str | None) -> Key | None:
     """None if all is as a build of `key` found it. Else the key to ask for instead."""
-    places = [(r.kind, r.path if r.kind in NOT_PATHS else absolute(r.path)) for r in reads]
+    places = [
+        (r.kind, r.path if r.kind in (*NOT_PATHS, *URLS) else absolute(r.path)) for r in reads
+    ]
     present = _present(places, memo)
     aliased = [read for read in reads if read.alias]
     places = [(read.kind, absolute(os.path.expanduser(read.alias))) for read in aliased]
@@ -238,12 +250,14 @@ def _present(places: list[tuple[str, str]], memo: str | None) -> list[str]:
     signatures = {place: signature_of(place) for kind, place in places if kind == "file"}
     _pass_on(places)
     files = digest_files({place: found for place, found in signatures.items() if found}, memo)
-    return [
-        files.get(place, _ABSENT)
-        if kind == "file"
-        else _digest_seen(kind, place, LOOKS[kind](place))
-        for kind, place in places
-    ]
+
+    def digest(kind: str, place: str) -> str:
+        if kind == "file":
+            return files.get(place, _ABSENT)
+        return _digest_seen(kind, place, LOOKS[kind](place))
+
+    threads = 16 if any(kind in URLS for kind, _ in places) else 1
+    return each(lambda pair: digest(*pair), places, threads)
 
 
 def _pass_on(places: Iterable[tuple[str, str]]) -> None:

@@ -4,13 +4,15 @@ import glob
 import os
 import pathlib
 import stat
+import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from snapreg._keys.contents import Signature, outwait
 from snapreg._storage.cache import cache_directory
-from snapreg._storage.paths import StrPath, absolute, is_remote, local_path
+from snapreg._storage.paths import StrPath, absolute, is_remote, local_path, unchained
 from snapreg._storage.roots import MARKER
 from snapreg._storage.sealed import Held, holding
 from snapreg._storage.versions import versions
@@ -18,7 +20,9 @@ from snapreg.errors import InvalidArgument, Unhashable
 
 Sources = StrPath | Iterable[StrPath]
 
+URL_EVENT = "snapreg.url"  # tells a build that asks for another dataset of that one's source
 LISTED = "listed"  # the state of a directory, which counts only by what is in it
+_DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb")
 
 
 class Content(pathlib.PosixPath):
@@ -62,7 +66,7 @@ def named_sources(sources: Sources) -> list[Source]:
         named.sort()
     if any(not name for name, _ in named):
         raise Unhashable("sources= holds an empty path.")
-    return [_Named(name, os.getcwd(), anywhere) for name, anywhere in named]
+    return [_Named(unchained(name), os.getcwd(), anywhere) for name, anywhere in named]
 
 
 def locate(path: str, working_directory: str) -> str:
@@ -103,6 +107,8 @@ def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -
             continue
         if stat.S_ISREG(info.st_mode):
             yield Found(name, location, Signature.of(info), held)
+            if not above and location.endswith(_DATABASES) and (log := write_ahead_log(location)):
+                pending.append((f"{name} log", log, above))
         elif not stat.S_ISDIR(info.st_mode):
             if strict:
                 raise Unhashable(
@@ -120,6 +126,15 @@ def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -
                 if each != "__pycache__" and (strict or each != ".git"):
                     inner = f"{location}/{each}"  # one string for both, where they are equal
                     pending.append((inner if name == location else f"{name}/{each}", inner, within))
+
+
+def write_ahead_log(database: str) -> str | None:
+    """Where SQLite or DuckDB holds commits that are not yet in the database's own file."""
+    for ending in ("-wal", ".wal"):
+        with suppress(OSError):
+            if os.path.getsize(log := os.path.realpath(database) + ending):
+                return log
+    return None
 
 
 def _is_cache(location: str) -> bool:
@@ -140,6 +155,7 @@ def scan_pattern(
 def scan_url(url: str) -> Iterator[Found]:
     if (held := holding(url)) and held.content_digest:
         return iter([Found(name_within(held), url, held.content_digest, held)])
+    sys.audit(URL_EVENT, url)
     found = versions(url)
     outwait(version.mtime for version in found.values())
     return (Found(name, name, version.tag) for name, version in found.items())

@@ -22,7 +22,7 @@ from snapreg._keys.keys import Key, keys_within
 from snapreg._keys.known_types import is_irrelevant, state_reader, type_name
 from snapreg._keys.mentions import Mentions
 from snapreg._keys.sources import Content, Mention, locate, name_within
-from snapreg._storage.paths import is_remote
+from snapreg._storage.paths import is_remote, unchained
 from snapreg._storage.sealed import COPY_LABEL, Held, holding
 from snapreg.errors import Unhashable
 
@@ -96,12 +96,13 @@ class Speller(ABC):
 
     def _mention(self, name: str, path: str, where: str) -> str:
         """Returns what the path counts as."""
+        links, path = path.removesuffix(unchained(path)), unchained(path)
         try:
             held = holding(path if is_remote(path) else locate(path, self._working_directory))
         except OSError:  # reading its files will say so, if they count
             held = None
         if held and held.content_digest:
-            return self._snapshot(held)
+            return links + self._snapshot(held)
         self.mentioned.setdefault(name, Mention(path, self.trail + where))
         return name
 

@@ -28,7 +28,8 @@ _DYNAMIC = {
     *("pydoc.locate", "pkgutil.resolve_name"),
 }
 _ENVIRONMENT = {"os.environ", "os.getenv"}
-_ARGUMENT_PARSERS = {"parse_args", "parse_known_args"}
+_ARGUMENT_PARSERS = {"parse_args", "parse_known_args", "from_cli"}
+_MAGICS = {"system", "getoutput", "run_line_magic", "run_cell_magic"}  # what IPython makes of them
 _SPELLINGS = {".": ".{}", "[": "[{!r}]", "/": " / {!r}"}
 _CONTAINERS = (dict, set, list, deque)
 
@@ -175,6 +176,11 @@ class Walk(Speller):
             self._put(f"function {label}", digest_json([module, summary.logic]))
             summary = Summary()
         else:
+            if "get_ipython" in summary.globals and summary.attributes & _MAGICS:
+                raise Unhashable(
+                    f"Cannot make a key: {label} runs a `!command` or a `%magic`, whose variables "
+                    "cannot be seen. Use `subprocess.run`, or plain Python."
+                )
             labels = self._globals(space, summary.globals)
             self._put(f"function {label}", digest_json([summary.logic, labels]))
             self._outside(summary, space, label)

@@ -11,7 +11,7 @@ from contextvars import ContextVar, Token
 from types import FrameType
 from typing import Any
 
-from snapreg._keys import probes
+from snapreg._keys import objects, probes
 from snapreg._keys.files import READ_EVENT
 from snapreg._keys.handlers import HANDLERS
 from snapreg._keys.log import Event, Log
@@ -102,6 +102,11 @@ def possible_employers() -> list[Log]:
 def _install() -> None:
     sys.addaudithook(_hook)  # Python cannot remove one, so it stays
     probes.install(_report)
+
+
+@functools.cache
+def watch_fsspec(asyn: object) -> None:
+    objects.install(_report, asyn)
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:

@@ -27,7 +27,11 @@ _until_exit = ExitStack()
 @contextmanager
 def reaching_workers() -> Iterator[None]:
     _enlist(multiprocessing)
-    with guarding_pools(), on_import("multiprocess", _enlist):  # the copy that `datasets` uses
+    with (
+        guarding_pools(),
+        on_import("multiprocess", _enlist),  # the copy that `datasets` uses
+        on_import("fsspec.asyn", watching.watch_fsspec),
+    ):
         yield
 
 

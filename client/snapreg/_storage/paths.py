@@ -7,10 +7,16 @@ from collections.abc import Iterator
 StrPath = str | os.PathLike[str]
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_LINKS = re.compile(r"^(\w+(://(?!\S*\[[0-9a-f:]+])[^:]*)?::)+")  # not the `::` of an IPv6 address
 
 
 def is_remote(name: str) -> bool:
     return bool(_URL.match(local_path(name)))
+
+
+def unchained(name: str) -> str:
+    """Where the bytes of a chain of fsspec URLs lie: the `b.zip` of `zip://a::b.zip`."""
+    return _LINKS.sub("", name) if "::" in name and "://" in name else name
 
 
 def local_path(name: str) -> str:

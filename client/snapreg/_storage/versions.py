@@ -5,6 +5,7 @@ import glob
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -16,6 +17,8 @@ _TAGS = ("ETag", "etag", "md5Hash", "blob_id", "sha")
 _TIMES = ("mtime", "LastModified", "last_modified", "Last-Modified", "updated", "modify")
 _WEB = ("http", "https")
 _DEEPEST = 40
+_OBJECT_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "abfs": "abfs", "az": "abfs"}
+PREFIX = "directory"  # the version of a name that only has objects under it
 
 
 class Version(NamedTuple):
@@ -33,25 +36,56 @@ def is_store(url: str) -> bool:
 
 def versions(url: str) -> dict[str, Version]:
     """Of an object, all under a prefix, or the matches of a pattern. Empty if there is none."""
-    from snapreg._storage.stores import Store, dated
+    from snapreg._storage.stores import dated
 
     parts = urlsplit(url)
     host = parts.netloc.rpartition("@")[2]
     shown = url.replace(parts.netloc, host, 1) if parts.password else url
-    try:
-        store = Store(url, {})
+    found = {}
+    with _opened(url, shown) as store, suppress(FileNotFoundError):
         if parts.scheme in _WEB:
             found = {shown: store.do(lambda filesystem: _page(filesystem, url, shown))}
         else:
             path = store.path_of(url)
             files = store.do(lambda fs: [(n, dated(fs, info)) for n, info in _matches(fs, path)])
             found = {f"{store.scheme}://{host}:{name}": info for name, info in files}
-    except FileNotFoundError:
-        return {}
+    return {name: _version(info, shown) for name, info in found.items()}
+
+
+def object_url(url: str) -> str | None:
+    """In one spelling, if it lies in a store of objects."""
+    scheme, _, path = url.partition("://")
+    scheme = _OBJECT_SCHEMES.get(scheme, "")
+    return f"{scheme}://{path.rstrip('/')}" if scheme else None
+
+
+def object_version(url: str) -> str | None:
+    """Of the one object of that name, even if it looks like a pattern."""
+    with _opened(url) as store, suppress(FileNotFoundError):
+        return _tag(store.do(lambda filesystem: filesystem.info(url)), url)
+    return None
+
+
+def object_versions(pattern: str) -> list[str]:
+    with _opened(pattern) as store, suppress(FileNotFoundError):
+        found = store.do(lambda filesystem: filesystem.glob(pattern, detail=True))
+        return sorted(f"{name} {_tag(info, pattern)}" for name, info in found.items())
+    return []
+
+
+def _tag(info: dict[str, Any], shown: str) -> str:
+    return PREFIX if info["type"] == "directory" else _version(info, shown).tag
+
+
+@contextmanager
+def _opened(url: str, shown: str = "") -> Iterator[Any]:
+    from snapreg._storage.stores import Store
+
+    try:
+        yield Store(url, {})
     except (OSError, InvalidArgument) as error:
         problem = str(error).removeprefix("root: ")
-        raise Unhashable(f"Cannot open the source {shown!r}: {problem}") from error
-    return {name: _version(info, shown) for name, info in found.items()}
+        raise Unhashable(f"Cannot open the source {shown or url!r}: {problem}") from error
 
 
 def _page(filesystem: Any, path: str, shown: str) -> dict[str, Any]:

@@ -269,7 +269,7 @@ class Assembly:
     def _note_reads(self, part: Snapshot) -> None:
         for read in recorded.read(self._root, part) or ():
             before = self._reads.setdefault((read.kind, read.path), read)
-            if before.digest != read.digest and read.kind == "file":
+            if before.digest != read.digest and read.kind in ("file", "object", "commits"):
                 raise changed(read.path, "modified")
             if before.digest != read.digest:  # no state matches both, so the whole is not reused
                 self._reads[read.kind, read.path] = read._replace(digest=UNSETTLED)

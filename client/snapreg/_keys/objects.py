@@ -1,0 +1,71 @@
+"""Reports what a build does through fsspec with objects on S3, GCS and Azure."""
+
+import functools
+import glob
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from snapreg._keys import probes
+
+EVENT = "fsspec"
+
+_STORES = ("s3fs", "gcsfs", "adlfs")
+_PATH_NAMES = ("path", "paths", "rpath")
+_READS = ("_cat", "_cat_file", "_cat_ranges", "_get", "_get_file")
+_ASKS = ("_info", "_exists", "_isfile", "_isdir", "_size")
+_LISTS = {"_ls": "/*", "_find": "/**", "_walk": "/**", "_du": "/**", "_glob": ""}
+_WRITES = {"_pipe": 0, "_pipe_file": 0, "_put": 1, "_put_file": 1}  # where the path comes
+
+
+def install(report: probes.Report, asyn: Any) -> None:
+    """Every blocking call of these file systems passes through `sync` of the module `asyn`."""
+    sync, kind = asyn.sync, asyn.AbstractFileSystem
+    opening = kind.open
+
+    def tell(filesystem: Any, uses: Callable[[], Iterator[tuple[str, Any]]]) -> None:
+        if any(base.__module__.startswith(_STORES) for base in type(filesystem).__mro__):
+            frame = sys._getframe(1)
+            while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+                (__name__, "fsspec.", *_STORES)
+            ):
+                frame = frame.f_back
+            report(EVENT, (filesystem, uses), frame)
+
+    @functools.wraps(sync)
+    def reporting_sync(loop: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+        given, named = args, kwargs
+        if inspect.isasyncgen(owner):  # a step of `walk`
+            name, given, named = owner.__name__, (), inspect.getasyncgenlocals(owner)
+            owner = named.get("self")
+        elif owner is None and args:
+            owner, given = args[0], args[1:]
+        tell(owner, lambda: _uses(name, given, named))
+        return sync(loop, function, *args, **kwargs)
+
+    @functools.wraps(opening)
+    def reporting_open(self: Any, path: Any, mode: str = "rb", *args: Any, **kwargs: Any) -> Any:
+        tell(self, lambda: iter([("object" if "r" in mode else "made object", path)]))
+        return opening(self, path, mode, *args, **kwargs)
+
+    probes.ORIGINALS.update({id(reporting_sync): sync, id(reporting_open): opening})
+    asyn.sync, kind.open = reporting_sync, reporting_open
+
+
+def _uses(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The kind and path of each event that a call amounts to."""
+    if not (method in (*_READS, *_ASKS) or method in _LISTS or method in _WRITES):
+        return
+    index = _WRITES.get(method, 0)
+    given = next(filter(None, [*args[index : index + 1], *map(kwargs.get, _PATH_NAMES)]), ())
+    for path in map(str, given if isinstance(given, list | tuple | dict) else [given]):
+        if method in _WRITES:
+            yield "made object", path
+        elif method == "_glob" or (method in ("_cat", "_get") and glob.has_magic(path)):
+            yield "objects", path
+        else:
+            if method in _LISTS or kwargs.get("recursive"):
+                yield "objects", glob.escape(path.rstrip("/")) + _LISTS.get(method, "/**")
+            yield "object", path

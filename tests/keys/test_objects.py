@@ -1,0 +1,157 @@
+"""Objects that a build reads from a store. Their URLs are spelt backwards, so no key holds them."""
+
+import multiprocessing
+import secrets
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import fsspec
+import pytest
+
+import snapreg
+from tests.support import needs
+from tests.support.s3 import gateway
+
+NO_BUCKET = "<Error><Code>NoSuchBucket</Code></Error>"
+
+
+@pytest.fixture
+def prefix(s3_bucket):
+    prefix = f"{s3_bucket}/{secrets.token_hex(4)}"
+    store().pipe(f"{prefix}/a.csv", b"old")
+    return prefix
+
+
+def store(**options):
+    return fsspec.filesystem("s3", use_listings_cache=False, **options)
+
+
+def save(directory, read, backwards):
+    Path(directory, "text").write_text(str(read(backwards[::-1])))
+
+
+def text(directory):
+    return Path(directory, "text").read_text()
+
+
+def opened(top):
+    with store().open(f"{top}/a.csv", "r") as file:
+        return file.read()
+
+
+def downloaded(top):
+    store().get(top, f"{(into := secrets.token_hex(4))}/", recursive=True)
+    return [path.read_text() for path in Path(into).rglob("*.csv")]
+
+
+def through_pandas(top):
+    import pandas
+
+    return list(pandas.read_csv(f"{top}/a.csv"))
+
+
+def in_a_worker(top):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(opened, top).result()
+
+
+READS = {
+    "open": opened,
+    "without a scheme": lambda top: store().cat(f"{top[5:]}/a.csv"),
+    "by keyword": lambda top: store().cat_file(path=f"{top}/a.csv"),
+    "a list": lambda top: store().cat([f"{top}/a.csv"]),
+    "a pattern": lambda top: store().cat(f"{top}/*.csv"),
+    "download": downloaded,
+    "pandas": through_pandas,
+    "a worker": in_a_worker,
+}
+LISTS = {
+    "ls": lambda top: store().ls(top),
+    "find": lambda top: store().find(top),
+    "walk": lambda top: list(store().walk(top)),
+    "open_files": lambda top: [file.path for file in fsspec.open_files(f"{top}/*.csv")],
+    "exists": lambda top: store().exists(f"{top}/b.csv"),
+}
+
+
+@pytest.mark.parametrize("way", [*READS, *LISTS])
+def test_a_change_to_what_was_read_or_listed_causes_a_build(cached, prefix, way):
+    needs.package("pandas")
+    read, get = (READS | LISTS)[way], cached()(save)
+    first = get(read, prefix[::-1])
+    store().pipe(f"{prefix}-other/a.csv", b"new")
+    assert get(read, prefix[::-1]) == first
+    store().pipe(f"{prefix}/{'a' if way in READS else 'b'}.csv", b"new")
+    fsspec.filesystem("s3").invalidate_cache()
+    assert text(get(read, prefix[::-1])) == str(read(prefix)) != text(first)
+
+
+def test_a_prefix_that_pandas_hands_to_native_code_counts(cached, prefix):
+    first_step = needs.package("pandas.io.common").stringify_path  # of `read_parquet`, for one
+    get = cached()(save)
+    first = get(first_step, prefix[::-1])
+    store().pipe(f"{prefix}/a.csv", b"new")
+    assert get(first_step, prefix[::-1]) != first
+
+
+def test_rows_of_open_files_follow_their_objects(registry, tmp_path, prefix):
+    def read(source):
+        with source as file:
+            yield {"bytes": file.read()}
+
+    for contents in (b"one", b"two"):
+        fsspec.filesystem("s3").pipe(f"{prefix}/a.csv", contents)
+        inputs = list(fsspec.open_files(f"{prefix}/*.csv"))
+        rows = snapreg.rows(read, inputs, tmp_path / "root", registry=registry)
+        assert list(rows) == [{"bytes": contents}]
+
+
+def test_a_build_depends_on_the_urls_of_a_dataset_that_it_gets(cached, prefix):
+    @cached()
+    def inner(directory, url):
+        Path(directory, "text").write_text(opened(url))
+
+    get = cached()(lambda into, backwards: save(into, lambda top: text(inner(top)), backwards))
+    assert text(get(prefix[::-1])) == "old"
+    store().pipe(f"{prefix}/a.csv", b"new")
+    assert text(get(prefix[::-1])) == "new"
+
+
+def test_what_the_build_writes_or_ignores_is_no_input(cached, prefix):
+    def read(top):
+        store().exists(f"{top}/scratch"), store().pipe(f"{top}/scratch", b"x")
+        store().cat(f"{top}/scratch"), store().rm(f"{top}/scratch")
+        return opened(top)
+
+    get = cached(ignore=f"{prefix}/a.csv")(save)
+    first = get(read, prefix[::-1])
+    store().pipe({f"{prefix}/a.csv": b"new", f"{prefix}/scratch": b"y"})
+    assert get(read, prefix[::-1]) == first
+
+
+def test_an_object_that_changes_during_the_build_fails_it(cached, prefix):
+    def read(top):
+        opened(top)
+        store().copy(f"{top}/other", f"{top}/a.csv")
+
+    store().pipe(f"{prefix}/other", b"new")
+    with pytest.raises(snapreg.InputsChanged, match=r"a\.csv' was modified"):
+        cached()(save)(read, prefix[::-1])
+
+
+@pytest.mark.parametrize("answer", [(404, NO_BUCKET), (403, "")], ids=["missing", "denied"])
+def test_a_store_that_only_the_builds_own_settings_reach_needs_a_version(
+    cached, prefix, monkeypatch, answer
+):
+    own = {**fsspec.config.conf["s3"]}
+
+    def read(top):
+        return store(**own).cat(f"{top}/a.csv").decode()
+
+    with gateway(lambda request: answer) as elsewhere:
+        monkeypatch.setitem(fsspec.config.conf, "s3", elsewhere)
+        with pytest.raises(snapreg.Unhashable, match=r"a\.csv.*in the environment.*version="):
+            cached()(save)(read, prefix[::-1])
+        get = cached(version=1)(save)
+        assert text(first := get(read, prefix[::-1])) == "old"
+        assert get(read, prefix[::-1]) == first
