@@ -23,7 +23,12 @@ def prefix(s3_bucket):
 
 
 def store(**options):
-    return fsspec.filesystem("s3", use_listings_cache=False, **options)
+    return fsspec.filesystem("s3", **options)
+
+
+def put(url, data):
+    """As another machine would, so that no cached listing is dropped."""
+    store(skip_instance_cache=True).pipe(url, data)
 
 
 def save(directory, read, backwards):
@@ -44,6 +49,17 @@ def downloaded(top):
     return [path.read_text() for path in Path(into).rglob("*.csv")]
 
 
+def copied(top):
+    store().copy(f"{top}/a.csv", f"{top}-copy")
+    return store().cat(f"{top}-copy")
+
+
+def through_datasets(top):
+    import datasets
+
+    return datasets.load_dataset("csv", data_files=f"{top}/*.csv", split="train").column_names
+
+
 def through_pandas(top):
     import pandas
 
@@ -62,6 +78,7 @@ READS = {
     "a list": lambda top: store().cat([f"{top}/a.csv"]),
     "a pattern": lambda top: store().cat(f"{top}/*.csv"),
     "download": downloaded,
+    "copy": copied,
     "pandas": through_pandas,
     "a worker": in_a_worker,
 }
@@ -79,11 +96,12 @@ def test_a_change_to_what_was_read_or_listed_causes_a_build(cached, prefix, way)
     needs.package("pandas")
     read, get = (READS | LISTS)[way], cached()(save)
     first = get(read, prefix[::-1])
-    store().pipe(f"{prefix}-other/a.csv", b"new")
+    put(f"{prefix}-other/a.csv", b"new")
     assert get(read, prefix[::-1]) == first
-    store().pipe(f"{prefix}/{'a' if way in READS else 'b'}.csv", b"new")
-    fsspec.filesystem("s3").invalidate_cache()
-    assert text(get(read, prefix[::-1])) == str(read(prefix)) != text(first)
+    put(f"{prefix}/{'a' if way in READS else 'b'}.csv", b"new")
+    second = get(read, prefix[::-1])
+    store().invalidate_cache()
+    assert text(second) == str(read(prefix)) != text(first)
 
 
 def test_a_prefix_that_pandas_hands_to_native_code_counts(cached, prefix):
@@ -129,12 +147,64 @@ def test_what_the_build_writes_or_ignores_is_no_input(cached, prefix):
     assert get(read, prefix[::-1]) == first
 
 
+def unseen(operation, url, **options):
+    """As through boto3."""
+    bucket, key, _ = store().split_path(url)
+    store().call_s3(operation, Bucket=bucket, Key=key, **options)
+
+
+def a_report(top):
+    import pandas
+
+    pandas.DataFrame([secrets.token_hex(4)]).to_csv(f"{top}/report.csv")
+
+
+def a_replacement(top):
+    if store().exists(f"{top}/report"):
+        store().rm(f"{top}/report")
+    store().pipe(f"{top}/report", secrets.token_bytes(4))
+
+
+def a_stage(top):
+    store().pipe(f"{top}/stage/a", b"x"), store().glob(f"{top}/stage/*")
+    store().rm(f"{top}/stage", recursive=True)
+
+
+def unseen_scratch(top):
+    unseen("put_object", f"{top}/scratch", Body=b"x")
+    store().cat(f"{top}/scratch"), store().rm(f"{top}/scratch")
+
+
+@pytest.mark.parametrize("write", [a_report, a_replacement, a_stage, unseen_scratch])
+def test_a_builds_own_objects_neither_fail_it_nor_cause_another(cached, prefix, write):
+    needs.package("pandas")
+    get = cached()(lambda directory, n: write(Path("backwards").read_text()[::-1]))
+    Path("backwards").write_text(prefix[::-1])
+    for n in range(2):
+        assert get(n) == get(n)
+
+
+def test_the_downloads_of_datasets_are_not_reused(cached, prefix, tmp_path, monkeypatch):
+    config = needs.package("datasets").config
+    for name in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH"):
+        monkeypatch.setattr(config, name, tmp_path / name)
+    monkeypatch.setattr(config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    for column in ("one", "two"):
+        put(f"{prefix}/a.csv", f"{column}\n1".encode())
+        assert text(cached()(save)(through_datasets, prefix[::-1])) == str([column])
+
+
+def test_a_bare_scheme_names_nothing(prefix):
+    before = snapreg.make_key("s3://")
+    put(f"{prefix}/b.csv", b"new")
+    assert snapreg.make_key("s3://") == before
+
+
 def test_an_object_that_changes_during_the_build_fails_it(cached, prefix):
     def read(top):
         opened(top)
-        store().copy(f"{top}/other", f"{top}/a.csv")
+        unseen("put_object", f"{top}/a.csv", Body=b"new")
 
-    store().pipe(f"{prefix}/other", b"new")
     with pytest.raises(snapreg.InputsChanged, match=r"a\.csv' was modified"):
         cached()(save)(read, prefix[::-1])
 

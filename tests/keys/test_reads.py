@@ -83,7 +83,12 @@ def test_a_file_that_changes_while_it_is_in_use_fails_the_build(cached, registry
     assert text(cached(ignore="./a.txt")(build)()) == "abc"
 
 
-@pytest.mark.parametrize("move", [shutil.move, os.replace, Path.rename])
+def through_scratch(source, target):
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.move(shutil.move(source, scratch), target)
+
+
+@pytest.mark.parametrize("move", [shutil.move, os.replace, Path.rename, through_scratch])
 def test_only_what_the_build_made_may_be_moved_into_its_directory(cached, move):
     @cached()
     def build(directory, make):
@@ -114,21 +119,39 @@ def test_a_pattern_that_ignores_case_sees_a_new_file_in_any_case(cached, pattern
     assert text(build(pattern[::-1])) == "B.Jpg a.jpg"
 
 
-@pytest.mark.parametrize("name", ["bd.a", "a.db"], ids=["read", "named"])
-def test_commits_that_are_only_in_a_write_ahead_log_count(cached, name):
+def selected(database):
+    with closing(sqlite3.connect(database, uri=True)) as reader:
+        return reader.execute("SELECT * FROM t").fetchall()
+
+
+def by_command(database):
+    code = "import sqlite3 as s, sys; print([*s.connect(sys.argv[1]).execute('SELECT * FROM t')])"
+    return subprocess.check_output([sys.executable, "-c", code, database], text=True).strip()
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda: selected("a.db"),
+        lambda: selected(secret("bd.a")),
+        lambda: selected("file:%61.db?mode=ro"),
+        lambda: by_command(secret("bd.a")),
+    ],
+    ids=["named", "read", "URI", "command"],
+)
+def test_commits_that_are_only_in_a_write_ahead_log_count(cached, select):
     @cached()
-    def count(directory, name):
-        with closing(sqlite3.connect(name if name == "a.db" else name[::-1])) as reader:
-            Path(directory, "text").write_text(str(reader.execute("SELECT * FROM t").fetchall()))
+    def count(directory):
+        Path(directory, "text").write_text(str(select()))
 
     with closing(sqlite3.connect("a.db")) as writer:
         writer.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (n)")
-    assert text(count(name)) == "[]"
+    assert text(count()) == "[]"
     with closing(sqlite3.connect("a.db", autocommit=True)) as writer:
         keys = {snapreg.make_key({}, sources="a.db")}
         for n, expected in enumerate(["[(0,)]", "[(0,), (1,)]"]):
             writer.execute("INSERT INTO t VALUES (?)", [n])
-            assert text(found := count(name)) == expected and count(name) == found
+            assert text(found := count()) == expected and count() == found
             keys.add(snapreg.make_key({}, sources="a.db"))
         assert len(keys) == 3
 
@@ -151,12 +174,12 @@ def by_shell(name):
 def test_a_variable_that_a_text_names_counts(cached, monkeypatch, read):
     @cached()
     def build(directory):
-        Path(directory, "text").write_text(read("HTGNEL"[::-1]))
+        Path(directory, "text").write_text(read("htgneL"[::-1]))
 
     if read is by_settings:
         needs.package("omegaconf")
     for length in "12":
-        monkeypatch.setenv("LENGTH", length)
+        monkeypatch.setenv("Length", length)
         assert text(build()) == length
 
 

@@ -11,13 +11,15 @@ from snapreg._keys.mentions import is_too_general
 
 _WRITTEN = re.compile(r""">+\s*("[^"]*"|'[^']*'|[^\s'"<>|;&()]+)""")
 _WORD = re.compile(r"""[^\s'"<>|;&=]+""")  # also what follows `--input=`
-_VARIABLE = re.compile(r"\$\{?([A-Z_][A-Z0-9_]+)")
+_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _MODULE = re.compile(r" -m +([\w.]+)")  # of `python -m`
 _CHOICES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 
 def variables_of(arguments: Sequence[str]) -> set[str]:
-    return set(_VARIABLE.findall(" ".join(arguments)))
+    """One that is not set must look like a variable, since a password may hold a `$` too."""
+    names = _VARIABLE.findall(" ".join(arguments))
+    return {name for name in names if name.isupper() or name in os.environ}
 
 
 def words_of(arguments: Sequence[str]) -> set[str]:

@@ -14,13 +14,14 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from snapreg._keys import commands, objects
 from snapreg._keys.files import READ_EVENT
 from snapreg._keys.libraries import library_of
 from snapreg._keys.log import Log
 from snapreg._keys.looking import matches_of
-from snapreg._keys.sources import URL_EVENT
+from snapreg._keys.sources import DATABASES, URL_EVENT
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
 from snapreg._storage.versions import PREFIX, object_url
@@ -29,7 +30,7 @@ from snapreg.errors import Misuse, Unhashable
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
 _FILL_IN_VARIABLES = ("string", "omegaconf", "jinja2")  # those that the user's text names
-_WRITES = re.compile(r"[Ww]rite|to_(parquet|feather|orc|hdf)")
+_WRITES = re.compile(r"[Ww]rite|to_(parquet|feather|orc|hdf|csv|json|pickle|excel|xml|stata)")
 _LETTER_OR_SET = re.compile(r"[^\W\d_]|\[!?.[^]]*]")
 # They make calls that the user's code handed them, as in `pool.map(os.system, commands)`.
 _RUNNERS = {
@@ -155,6 +156,9 @@ def _on_url(log: Log, _: str, __: list[str], url: str) -> None:
 
 
 def _on_fsspec(log: Log, _: str, __: list[str], filesystem: Any, uses: Any) -> None:
+    if id(filesystem) not in log.refreshed:  # or it would list what was there before the build
+        log.refreshed.add(id(filesystem))
+        filesystem.invalidate_cache()
     for kind, path in uses():
         url = filesystem.unstrip_protocol(str(path))
         _note_object(log, kind, url, filesystem.exists if kind == "object" else filesystem.glob)
@@ -207,6 +211,8 @@ def _on_command(log: Log, caller: str, _: list[str], command: Any, directory: An
         if os.path.isfile(path := os.path.join(directory, word)):
             if not (os.path.isabs(word) and os.access(path, os.X_OK)):
                 log.note("possible file", path)
+            if path.endswith(DATABASES):
+                log.note("commits", path)
         elif not log.has_made(path) and (pattern := commands.pattern_for(word, directory)):
             _note_tree(log, pattern)
 
@@ -240,10 +246,10 @@ def _on_mkdir(log: Log, _: str, __: list[str], path: Any, *___: Any) -> None:
 
 def _on_rename(log: Log, _: str, __: list[str], source: Any, target: Any, *___: Any) -> None:
     source, target = _text(source), _text(target)
-    if log.is_output(target) and log.predates(source):
+    if log.has_made(target) and log.predates(source):
         raise Misuse(
-            f"The build tried to move {source!r}, which it did not make, into its directory. "
-            "A failed build or `snapreg gc` would then delete the only copy. Copy it instead."
+            f"The build tried to move {source!r}, which it did not make, into a directory of its "
+            "own. A failed build or `snapreg gc` would then delete the only copy. Copy it instead."
         )
     log.note("made directory" if os.path.isdir(source) else "made file", target)
 
@@ -272,7 +278,7 @@ def _on_readlink(log: Log, caller: str, _: list[str], path: Any) -> None:
 
 def _on_database(log: Log, _: str, __: list[str], name: Any) -> None:
     path = _text(name)
-    path = path[5:].partition("?")[0] if path.startswith("file:") else path
+    path = unquote(urlsplit(path).path) if path.startswith("file:") else path
     if os.path.isfile(path):
         log.note("file", path)
         log.note("commits", path)

@@ -1,6 +1,6 @@
 """Keeps a build from the cache of Hugging Face's `datasets`, which misses edits that a key sees.
 
-Downloads stay cached. Only what `map`, `from_generator` and `load_dataset` make of them is redone.
+The Hub's files stay cached. Other downloads and unpacked archives go by name alone, and so do not.
 """
 
 import os
@@ -11,6 +11,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from snapreg._keys.import_hook import on_import
+
+_PLACES = {
+    "HF_DATASETS_CACHE": "",
+    "DOWNLOADED_DATASETS_PATH": "/downloads",
+    "EXTRACTED_DATASETS_PATH": "/extracted",
+}
 
 
 class _Guard:
@@ -57,9 +63,11 @@ class _Guard:
         if datasets.is_caching_enabled():
             datasets.disable_caching()
             self._undo.callback(datasets.enable_caching)
-        usual = datasets.config.HF_DATASETS_CACHE
-        datasets.config.HF_DATASETS_CACHE = type(usual)(self._choose_empty(usual))
-        self._undo.callback(setattr, datasets.config, "HF_DATASETS_CACHE", usual)
+        empty = self._choose_empty(datasets.config.HF_DATASETS_CACHE)
+        for name, inside in _PLACES.items():
+            usual = getattr(datasets.config, name)
+            setattr(datasets.config, name, type(usual)(empty + inside))
+            self._undo.callback(setattr, datasets.config, name, usual)
 
 
 def _usual_cache() -> str:

@@ -51,6 +51,7 @@ class Log:
         self._made = Made(*build.made)
         self._known_urls = Made(*build.known_urls, *filter(None, map(object_url, build.made)))
         self.unseen_buckets: set[str] = set()
+        self.refreshed: set[int] = set()  # the ids of file systems whose listings were dropped
 
     @classmethod
     def start(cls, key: Key, directory: str, started: int) -> Log:

@@ -12,11 +12,16 @@ from snapreg._keys import probes
 EVENT = "fsspec"
 
 _STORES = ("s3fs", "gcsfs", "adlfs")
-_PATH_NAMES = ("path", "paths", "rpath")
-_READS = ("_cat", "_cat_file", "_cat_ranges", "_get", "_get_file")
+_READS = ("_cat", "_cat_file", "_cat_ranges", "_get", "_get_file", "_copy", "_cp_file")
 _ASKS = ("_info", "_exists", "_isfile", "_isdir", "_size")
 _LISTS = {"_ls": "/*", "_find": "/**", "_walk": "/**", "_du": "/**", "_glob": ""}
-_WRITES = {"_pipe": 0, "_pipe_file": 0, "_put": 1, "_put_file": 1}  # where the path comes
+_EXPAND = ("_cat", "_get", "_copy")
+# The argument that names what is written: its position and its name.
+_WRITES = {
+    **dict.fromkeys(["_pipe", "_pipe_file"], (0, "path")),
+    **dict.fromkeys(["_put", "_put_file"], (1, "rpath")),
+    **dict.fromkeys(["_copy", "_cp_file"], (1, "path2")),
+}
 
 
 def install(report: probes.Report, asyn: Any) -> None:
@@ -56,16 +61,18 @@ def install(report: probes.Report, asyn: Any) -> None:
 
 def _uses(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The kind and path of each event that a call amounts to."""
-    if not (method in (*_READS, *_ASKS) or method in _LISTS or method in _WRITES):
-        return
-    index = _WRITES.get(method, 0)
-    given = next(filter(None, [*args[index : index + 1], *map(kwargs.get, _PATH_NAMES)]), ())
-    for path in map(str, given if isinstance(given, list | tuple | dict) else [given]):
-        if method in _WRITES:
-            yield "made object", path
-        elif method == "_glob" or (method in ("_cat", "_get") and glob.has_magic(path)):
-            yield "objects", path
-        else:
+
+    def paths(index: int, *names: str) -> list[str]:
+        given = next(filter(None, [*args[index : index + 1], *map(kwargs.get, names)]), ())
+        return [*map(str, given if isinstance(given, list | tuple | dict) else [given])]
+
+    if method in (*_READS, *_ASKS, *_LISTS):
+        for path in paths(0, "path", "paths", "rpath", "path1"):
+            if method == "_glob" or (method in _EXPAND and glob.has_magic(path)):
+                yield "objects", path
+                continue
             if method in _LISTS or kwargs.get("recursive"):
                 yield "objects", glob.escape(path.rstrip("/")) + _LISTS.get(method, "/**")
             yield "object", path
+    if method in _WRITES:
+        yield from (("made object", path) for path in paths(*_WRITES[method]))

@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from snapreg._keys.sources import is_ignored
 from snapreg._keys.watching import watching
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
+from snapreg._storage.versions import PREFIX
 
 log = logging.getLogger("snapreg")
 
@@ -82,7 +83,7 @@ class Recording:
             return None
         events = self._inputs()
         self._key.check_inputs(self._is_output())
-        self._check_objects([event for event in events if event.kind in URLS])
+        events = each(self._as_left, events, _threads_for(event.kind for event in events))
         files = {}
         for event in events:
             if event.location in self._rewritten:
@@ -105,13 +106,20 @@ class Recording:
             for event in sorted(events, key=lambda event: event[:2])
         ]
 
-    def _check_objects(self, events: list[Event]) -> None:
-        present = each(lambda event: LOOKS[event.kind](event.location), events)
-        for event, now in zip(events, present, strict=True):
-            if now != event.seen:
-                if event.kind == "object" and event.seen:
-                    raise changed(event.location, "modified" if now else "removed")
-                self._rewritten.add(event.location)
+    def _as_left(self, event: Event) -> Event:
+        """Objects that the build wrote or removed count as it left them. Others may not change."""
+        if event.kind not in URLS or (now := LOOKS[event.kind](event.location)) == event.seen:
+            return event
+        if event.kind == "objects":
+            differing = {name for name, tag in now.items() ^ event.seen.items() if tag != PREFIX}
+            is_own = all(name in self._made for name in differing)
+        else:
+            is_own = now is None or event.location in self._made
+            if event.seen and not is_own:
+                raise changed(event.location, "modified")
+        if not is_own:
+            self._rewritten.add(event.location)
+        return event._replace(seen=now)
 
     def _locations(self, kind: str) -> set[str]:
         return {event.location for event in self._events if event.kind == kind}
@@ -256,8 +264,11 @@ def _present(places: list[tuple[str, str]], memo: str | None) -> list[str]:
             return files.get(place, _ABSENT)
         return _digest_seen(kind, place, LOOKS[kind](place))
 
-    threads = 16 if any(kind in URLS for kind, _ in places) else 1
-    return each(lambda pair: digest(*pair), places, threads)
+    return each(lambda pair: digest(*pair), places, _threads_for(kind for kind, _ in places))
+
+
+def _threads_for(kinds: Iterable[str]) -> int:
+    return 16 if any(kind in URLS for kind in kinds) else 1
 
 
 def _pass_on(places: Iterable[tuple[str, str]]) -> None:
@@ -266,7 +277,7 @@ def _pass_on(places: Iterable[tuple[str, str]]) -> None:
         sys.audit(READ_EVENT, kind, (place,))
 
 
-def _digest_seen(kind: str, location: str, names: list[str] | str | None) -> str:
+def _digest_seen(kind: str, location: str, names: Collection[str] | None) -> str:
     if isinstance(names, str):
         return names if kind in NOT_PATHS else digest_json(names)
     if names is None or (kind == "pattern" and not names):

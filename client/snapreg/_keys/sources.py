@@ -22,7 +22,7 @@ Sources = StrPath | Iterable[StrPath]
 
 URL_EVENT = "snapreg.url"  # tells a build that asks for another dataset of that one's source
 LISTED = "listed"  # the state of a directory, which counts only by what is in it
-_DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb")
+DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb")
 
 
 class Content(pathlib.PosixPath):
@@ -107,7 +107,7 @@ def scan_path(name: str, location: str, ignore: Collection[str] | None = None) -
             continue
         if stat.S_ISREG(info.st_mode):
             yield Found(name, location, Signature.of(info), held)
-            if not above and location.endswith(_DATABASES) and (log := write_ahead_log(location)):
+            if not above and location.endswith(DATABASES) and (log := write_ahead_log(location)):
                 pending.append((f"{name} log", log, above))
         elif not stat.S_ISDIR(info.st_mode):
             if strict:

@@ -30,8 +30,8 @@ def is_store(url: str) -> bool:
     """Whether a URL names files. Those of the web and of databases mostly do not."""
     from fsspec import available_protocols  # slow to import
 
-    scheme = url.partition("://")[0]
-    return scheme not in _WEB and scheme in available_protocols()
+    scheme, _, rest = url.partition("://")
+    return bool(rest) and scheme not in _WEB and scheme in available_protocols()
 
 
 def versions(url: str) -> dict[str, Version]:
@@ -66,11 +66,11 @@ def object_version(url: str) -> str | None:
     return None
 
 
-def object_versions(pattern: str) -> list[str]:
+def object_versions(pattern: str) -> dict[str, str]:
     with _opened(pattern) as store, suppress(FileNotFoundError):
         found = store.do(lambda filesystem: filesystem.glob(pattern, detail=True))
-        return sorted(f"{name} {_tag(info, pattern)}" for name, info in found.items())
-    return []
+        return {f"{store.scheme}://{name}": _tag(found[name], pattern) for name in sorted(found)}
+    return {}
 
 
 def _tag(info: dict[str, Any], shown: str) -> str:
