@@ -12,6 +12,7 @@ Before a build, start at `making`:
 During a build, start at `reads`:
     watching, probes     catch Python's file operations, and find whose build each is
     handlers, looking    decide what each one has read; `log` keeps that, less `not_inputs`
+    commands, objects    do that for subprocesses, and for stores of objects
     workers, pools       follow a build into other processes and threads
     loaders, hf_cache    keep caches from hiding a read
 """

@@ -24,8 +24,8 @@ from snapreg._keys.looking import matches_of
 from snapreg._keys.sources import DATABASES, URL_EVENT
 from snapreg._storage.paths import absolute
 from snapreg._storage.sealed import holding
-from snapreg._storage.versions import PREFIX, object_url
-from snapreg.errors import Misuse, Unhashable
+from snapreg._storage.versions import object_url
+from snapreg.errors import Misuse
 
 _PRESENCE = ("exists", "isfile", "isdir", "is_file", "is_dir")
 _READ_ONE_VARIABLE = ("", "get", "getenv", "__contains__", "expandvars")
@@ -140,48 +140,11 @@ def _on_expansion(log: Log, caller: str, helpers: list[str], path: Any) -> None:
     path = os.path.expanduser(_text(path))
     if object_url(path):
         if reads_tables:
-            _on_url(log, caller, helpers, path)
+            objects.on_url(log, caller, helpers, path)
     elif not os.path.isdir(path):
         log.note("possible file", path)
     elif reads_tables:
         _note_pattern(log, path, "**", with_files=True)
-
-
-def _on_url(log: Log, _: str, __: list[str], url: str) -> None:
-    """It may name an object, a prefix or a pattern."""
-    if _note_object(log, "object", url) == PREFIX:
-        _note_object(log, "objects", f"{glob.escape(url.rstrip('/'))}/**")
-    elif glob.has_magic(url):
-        _note_object(log, "objects", url)
-
-
-def _on_fsspec(log: Log, _: str, __: list[str], filesystem: Any, uses: Any) -> None:
-    if id(filesystem) not in log.refreshed:  # or it would list what was there before the build
-        log.refreshed.add(id(filesystem))
-        filesystem.invalidate_cache()
-    for kind, path in uses():
-        url = filesystem.unstrip_protocol(str(path))
-        _note_object(log, kind, url, filesystem.exists if kind == "object" else filesystem.glob)
-
-
-def _note_object(log: Log, kind: str, given: str, finds: Callable[[str], Any] | None = None) -> Any:
-    """Returns what was seen, if it is news. `finds` looks with the build's own settings."""
-    if not (url := object_url(given)) or (bucket := url.split("/")[2]) in log.unseen_buckets:
-        return None
-    try:
-        event = log.note(kind, url)
-        if event and not event.seen and finds and finds(url):
-            raise Unhashable(f"{url!r} is not there with the default settings for its store")
-    except Unhashable as error:
-        if "version" not in log.build.ingredients:
-            raise Unhashable(
-                f"{error}. So a later job could not tell whether what the build read has changed. "
-                "Put the store's endpoint and credentials in the environment. Or pass version= "
-                "with a value that you change along with those objects."
-            ) from error
-        log.unseen_buckets.add(bucket)
-        return None
-    return event and event.seen
 
 
 def _is_writing_a_table() -> bool:
@@ -309,7 +272,7 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "os.readlink": _on_readlink,
     "os.symlink": _on_symlink,
     "sqlite3.connect": _on_database,
-    objects.EVENT: _on_fsspec,
+    objects.EVENT: objects.on_call,
     READ_EVENT: _on_inputs,
-    URL_EVENT: _on_url,
+    URL_EVENT: objects.on_url,
 }

@@ -1,4 +1,7 @@
-"""Reports what a build does through fsspec with objects on S3, GCS and Azure."""
+"""Notes what a build does with objects on S3, GCS and Azure. `on_url` and `on_call` are handlers.
+
+Objects are looked at with the default settings for their store, since a later job has only those.
+"""
 
 import functools
 import glob
@@ -8,6 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from snapreg._keys import probes
+from snapreg._keys.log import Log
+from snapreg._storage.versions import PREFIX, object_url
+from snapreg.errors import Unhashable
 
 EVENT = "fsspec"
 
@@ -76,3 +82,40 @@ def _uses(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterato
             yield "object", path
     if method in _WRITES:
         yield from (("made object", path) for path in paths(*_WRITES[method]))
+
+
+def on_url(log: Log, _: str, __: list[str], url: str) -> None:
+    """It may name an object, a prefix or a pattern."""
+    if _note_object(log, "object", url) == PREFIX:
+        _note_object(log, "objects", f"{glob.escape(url.rstrip('/'))}/**")
+    elif glob.has_magic(url):
+        _note_object(log, "objects", url)
+
+
+def on_call(log: Log, _: str, __: list[str], filesystem: Any, uses: Any) -> None:
+    if id(filesystem) not in log.refreshed:  # or it would list what was there before the build
+        log.refreshed.add(id(filesystem))
+        filesystem.invalidate_cache()
+    for kind, path in uses():
+        url = filesystem.unstrip_protocol(str(path))
+        _note_object(log, kind, url, filesystem.exists if kind == "object" else filesystem.glob)
+
+
+def _note_object(log: Log, kind: str, given: str, finds: Callable[[str], Any] | None = None) -> Any:
+    """Returns what was seen, if it is news. `finds` looks with the build's own settings."""
+    if not (url := object_url(given)) or (bucket := url.split("/")[2]) in log.unseen_buckets:
+        return None
+    try:
+        event = log.note(kind, url)
+        if event and not event.seen and finds and finds(url):
+            raise Unhashable(f"{url!r} is not there with the default settings for its store")
+    except Unhashable as error:
+        if "version" not in log.build.ingredients:
+            raise Unhashable(
+                f"{error}. So a later job could not tell whether what the build read has changed. "
+                "Put the store's endpoint and credentials in the environment. Or pass version= "
+                "with a value that you change along with those objects."
+            ) from error
+        log.unseen_buckets.add(bucket)
+        return None
+    return event and event.seen
