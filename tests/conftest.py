@@ -1,6 +1,7 @@
 import os
 import re
 import secrets
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -22,6 +23,9 @@ for name in [name for name in os.environ if name.startswith("SNAPREG_")]:
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
