@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from snapreg._keys import at_import
 from snapreg._keys.keys import Key
-from snapreg._keys.looking import LOOKS, NOT_PATHS, URLS, signature_of
+from snapreg._keys.looking import LOOKS, NOT_LOCAL, URLS, signature_of
 from snapreg._keys.not_inputs import NotInputs
 from snapreg._storage.paths import absolute, is_remote
 from snapreg._storage.versions import object_url
@@ -100,7 +100,7 @@ class Log:
 
     def note(self, kind: str, path: str) -> Event | None:
         """Returns the event, unless it is no news or no input."""
-        is_path = kind not in (*NOT_PATHS, *URLS)
+        is_path = kind not in NOT_LOCAL
         location = absolute(path) if is_path else path
         if kind in URLS and (location in self._known_urls or location in self._made):
             return None

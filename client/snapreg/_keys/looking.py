@@ -106,3 +106,4 @@ LOOKS: dict[str, Callable[[str], Any]] = {
 }
 NOT_PATHS = ("environment", "code")
 URLS = ("object", "objects", "made object")
+NOT_LOCAL = (*NOT_PATHS, *URLS)  # so their names are never made absolute

@@ -22,7 +22,7 @@ from snapreg._keys.files import READ_EVENT, changed
 from snapreg._keys.keys import Key
 from snapreg._keys.loaders import forget_files
 from snapreg._keys.log import Event, Log, Made
-from snapreg._keys.looking import LOOKS, NOT_PATHS, URLS, signature_of, variable
+from snapreg._keys.looking import LOOKS, NOT_LOCAL, NOT_PATHS, URLS, signature_of, variable
 from snapreg._keys.sources import is_ignored
 from snapreg._keys.watching import watching
 from snapreg._storage.paths import absolute
@@ -224,9 +224,7 @@ class Recording:
 
 def further_key(key: Key, reads: Sequence[Read], memo: str | None) -> Key | None:
     """None if all is as a build of `key` found it. Else the key to ask for instead."""
-    places = [
-        (r.kind, r.path if r.kind in (*NOT_PATHS, *URLS) else absolute(r.path)) for r in reads
-    ]
+    places = [(r.kind, r.path if r.kind in NOT_LOCAL else absolute(r.path)) for r in reads]
     present = _present(places, memo)
     aliased = [read for read in reads if read.alias]
     places = [(read.kind, absolute(os.path.expanduser(read.alias))) for read in aliased]

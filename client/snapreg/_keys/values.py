@@ -96,13 +96,13 @@ class Speller(ABC):
 
     def _mention(self, name: str, path: str, where: str) -> str:
         """Returns what the path counts as."""
-        links, path = path.removesuffix(unchained(path)), unchained(path)
+        chain, path = path, unchained(path)
         try:
             held = holding(path if is_remote(path) else locate(path, self._working_directory))
         except OSError:  # reading its files will say so, if they count
             held = None
         if held and held.content_digest:
-            return links + self._snapshot(held)
+            return chain.removesuffix(path) + self._snapshot(held)
         self.mentioned.setdefault(name, Mention(path, self.trail + where))
         return name
 
